@@ -1,0 +1,67 @@
+"""Everything that a caller may hand over as a tensor, reduced to memory and its place in the whole."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+from .blob import TensorBlob
+from .dist import DistTensorView
+from .info import Shape
+from .memory import Memory, framework_of, memory_of
+from .view import TensorView
+
+
+class Handle(NamedTuple):
+    """A caller's tensor.
+
+    Attributes:
+        local: the array or `TensorView` that has the memory.
+        whole: for one rank's share, the shape of the whole tensor and the indices held.
+    """
+
+    local: Any
+    whole: tuple[Shape, tuple[range, ...]] | None = None
+
+    def memory(self, shape: Shape | None = None) -> Memory:
+        """Its memory; for a `TensorView`, as it would be if resized to `shape`."""
+        memory = self.local._memory(shape) if isinstance(self.local, TensorView) else memory_of(self.local)
+        if self.whole and memory.shape != (expected := tuple(map(len, self.whole[1]))):
+            raise ValueError(f"has local data of shape {memory.shape}, and this rank's share is {expected}")
+        return memory
+
+
+def is_tensor(value: Any) -> bool:
+    return framework_of(value) is not None or isinstance(value, TensorView | TensorBlob | DistTensorView)
+
+
+def handle_of(value: Any) -> Handle:
+    """Raises ValueError, with words that follow the value's name, for a DTensor that has no plain share."""
+    if isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+        value = _share_of(value)
+    if isinstance(value, DistTensorView):
+        return Handle(handle_of(value.local_data).local, (value.shape, value._region))
+    return Handle(value.array if isinstance(value, TensorBlob) else value)
+
+
+def _share_of(dtensor: Any) -> DistTensorView:
+    if any(placement.is_partial() for placement in dtensor.placements):
+        raise ValueError("is a DTensor of partial sums; redistribute it first")
+    chunks = dtensor.__create_chunk_list__()
+    if len(chunks) != 1:
+        raise ValueError("is a DTensor whose share on this rank is not one block")
+    return DistTensorView._of_block(dtensor.shape, dtensor.detach().to_local(), chunks[0].offsets)
+
+
+def note_written(value: Any) -> None:
+    """Tell autograd of a write that went past it, or it would use the new values for old gradients."""
+    while value is not None:
+        if framework_of(value) == "torch":
+            sys.modules["torch"].autograd.graph.increment_version(value)
+            value = getattr(value, "_local_tensor", None)
+        elif isinstance(value, TensorView):
+            value = value.data
+        elif isinstance(value, DistTensorView):
+            value = value.local_data
+        else:
+            value = value.array if isinstance(value, TensorBlob) else None

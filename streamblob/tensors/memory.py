@@ -1,0 +1,138 @@
+"""Where the elements of a NumPy, CuPy or torch array lie, said in one way for all three."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .dtypes import ELEMENT_SIZES, dtype_name, raw_dtype
+from .info import Shape, dense_strides, dim_order_of, same_strides
+from .strided import is_ascending, reach
+
+
+class _Exposed:
+    """Lets NumPy view an address, and keeps what owns it alive for as long as the view."""
+
+    __slots__ = ("__array_interface__", "owner")
+
+    def __init__(self, owner: Any, address: int, shape: Shape, strides: Shape | None, typestr: str) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": shape,
+            "strides": strides,
+            "typestr": typestr,
+        }
+
+
+class Memory(NamedTuple):
+    """Elements at an address.
+
+    Attributes:
+        strides: in bytes.
+        gpu: the index of the GPU; None on the host.
+    """
+
+    owner: Any
+    address: int
+    dtype: str
+    shape: Shape
+    strides: Shape
+    gpu: int | None = None
+    writable: bool = True
+    big_endian: bool = False
+
+    @property
+    def element_size(self) -> int:
+        return ELEMENT_SIZES[self.dtype]
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
+
+    @property
+    def dim_order(self) -> Shape:
+        return dim_order_of(self.shape, self.strides)
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """Equal for tied tensors. Empty ones have no address of their own, so they are never tied."""
+        return (object(),) if 0 in self.shape else self[1:]
+
+    def is_dense(self, dim_order: Shape) -> bool:
+        dense = dense_strides(self.shape, dim_order, self.element_size)
+        return 0 in self.shape or same_strides(self.shape, self.strides, dense)
+
+    def overlaps_itself(self) -> bool:
+        """Whether two elements may share an address, as in a broadcast view."""
+        dims = sorted(
+            ((abs(s), n) for s, n in zip(self.strides, self.shape, strict=True) if n > 1), reverse=True
+        )
+        sizes, strides = [size for _, size in dims], [stride for stride, _ in dims]
+        return 0 not in self.shape and not is_ascending(sizes, strides, self.element_size)
+
+    def host_bytes(self) -> memoryview:
+        """All bytes from the first element on, gaps included."""
+        length = reach(self.shape, self.strides, self.element_size)
+        if not length:
+            return memoryview(bytearray())
+        return np.asarray(_Exposed(self.owner, self.address, (length,), None, "|u1")).data
+
+    def host_elements(self, offset: int, shape: Shape, strides: Shape) -> NDArray[Any]:
+        """A strided view, of a raw dtype, that starts `offset` bytes from the first element."""
+        typestr = raw_dtype(self.dtype).str
+        return np.asarray(_Exposed(self.owner, self.address + offset, shape, strides, typestr))
+
+
+def framework_of(value: Any) -> str | None:
+    """Whose array this is, if it is one. A framework that is not imported has none."""
+    if isinstance(value, np.ndarray):
+        return "numpy"
+    for framework, array_type in (("torch", "Tensor"), ("cupy", "ndarray")):
+        if isinstance(value, getattr(sys.modules.get(framework), array_type, ())):
+            return framework
+    return None
+
+
+def memory_of(array: Any) -> Memory:
+    """Raises ValueError, with words that follow the array's name, if it has no plain memory."""
+    framework = framework_of(array)
+    if framework is None:
+        raise ValueError(f"is a {type(array).__name__}, not a NumPy, CuPy or torch array")
+    try:
+        dtype = dtype_name(array.dtype)
+    except ValueError:
+        raise ValueError(f"has the dtype {array.dtype}, which is not a tensor's") from None
+    if framework == "torch":
+        return _torch_memory(array, dtype)
+    if framework == "cupy":
+        return Memory(array, array.data.ptr, dtype, array.shape, array.strides, array.device.id)
+    if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        raise ValueError("is a masked array; pass its data and its mask apart")
+    address, read_only = array.__array_interface__["data"]
+    big_endian = array.dtype.byteorder == ">"
+    return Memory(array, address, dtype, array.shape, array.strides, None, not read_only, big_endian)
+
+
+def _torch_memory(tensor: Any, dtype: str) -> Memory:
+    device = tensor.device
+    if device.type == "meta":
+        raise ValueError(
+            "is on the meta device and has no memory; streamblob.torch.load_module gives it some"
+        )
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"is on {device}, and only CPU and CUDA memory can be reached")
+    if tensor.layout != sys.modules["torch"].strided or tensor.is_nested:
+        raise ValueError("is a sparse or nested tensor, not a dense one")
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("is a lazily conjugated or negated view")
+    address = tensor.data_ptr()
+    if address == tensor.storage_offset() * ELEMENT_SIZES[dtype] and tensor.numel():
+        raise ValueError(f"is a {type(tensor).__name__} with no memory of its own")
+    strides = tuple(stride * ELEMENT_SIZES[dtype] for stride in tensor.stride())
+    gpu = device.index if device.type == "cuda" else None
+    return Memory(tensor, address, dtype, tuple(tensor.shape), strides, gpu)
