@@ -1,0 +1,87 @@
+"""The preamble and the framing of records."""
+
+from __future__ import annotations
+
+import struct
+from enum import IntEnum
+from typing import NamedTuple
+
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from ...errors import FormatError, checksum_failure
+
+MAGIC = b"\x89SBLOB\r\n"
+VERSION = 1
+MAX_PAYLOAD_BYTES = 256 << 20
+
+_PREAMBLE = struct.Struct("<8sIQ16s")
+PREAMBLE_BYTES = _PREAMBLE.size + 4
+# The CRC comes first. Were it last, the CRC32 of any whole record would be one constant, and a
+# read that checks many records in one call could not tell a record from another of its length.
+_HEAD = struct.Struct("<IHHIIQ")
+HEAD_BYTES = _HEAD.size
+END_BYTES = HEAD_BYTES + 8
+RAW = 0
+
+
+class Kind(IntEnum):
+    TENSOR = 1
+    DATA = 2
+    INDEX = 3
+    END = 4
+
+
+class Preamble(NamedTuple):
+    size: int
+    save_id: str
+
+    def pack(self) -> bytes:
+        body = _PREAMBLE.pack(MAGIC, VERSION, self.size, bytes.fromhex(self.save_id))
+        return body + crc32(body).to_bytes(4, "little")
+
+    @classmethod
+    def unpack(cls, data: bytes, name: str) -> Preamble:
+        magic, version, size, save_id = _PREAMBLE.unpack_from(data)
+        if sum(a != b for a, b in zip(magic, MAGIC, strict=True)) > 1:
+            raise FormatError(f"{name}: not a .sblob file: it does not begin with the format's magic number")
+        if crc32(data[: _PREAMBLE.size]) != int.from_bytes(data[_PREAMBLE.size :], "little"):
+            raise checksum_failure(name, 0, PREAMBLE_BYTES)
+        if version != VERSION:
+            raise FormatError(f"{name}: .sblob version {version} needs a newer streamblob")
+        return cls(size, save_id.hex())
+
+
+class Head(NamedTuple):
+    crc: int
+    kind: int
+    encoding: int
+    length: int
+    size: int
+    position: int
+
+    @classmethod
+    def of(cls, kind: Kind, position: int, length: int, payload_crc: int) -> Head:
+        fields = (kind, RAW, length, length, position)
+        return cls(crc32_combine(crc32(_HEAD.pack(0, *fields)[4:]), payload_crc, length), *fields)
+
+    @classmethod
+    def unpack(cls, data: bytes | bytearray, offset: int = 0) -> Head:
+        return cls(*_HEAD.unpack_from(data, offset))
+
+    def pack(self) -> bytes:
+        return _HEAD.pack(*self)
+
+
+def whole_record_crc(crc: int, length: int) -> int:
+    """The CRC32 of a record with its own CRC field, from that field and the payload's length."""
+    return crc32_combine(crc32(crc.to_bytes(4, "little")), crc, HEAD_BYTES - 4 + length)
+
+
+def checked_payload(record: bytes | bytearray, kind: Kind, position: int, name: str) -> bytes:
+    """The payload of the record that should be of this kind and stand at this position."""
+    payload = bytes(record[HEAD_BYTES:])
+    if len(record) < HEAD_BYTES or Head.unpack(record) != Head.of(
+        kind, position, len(payload), crc32(payload)
+    ):
+        raise checksum_failure(name, position, position + len(record))
+    return payload

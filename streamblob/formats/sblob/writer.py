@@ -1,0 +1,99 @@
+"""Writes a `.sblob` in one forward pass."""
+
+from __future__ import annotations
+
+import json
+import secrets
+from typing import Any, BinaryIO
+
+from zlib_ng.zlib_ng import crc32
+
+from ...errors import FormatError
+from ...manifest import Contents, Item
+from ...tensors.tree import DROP
+from ..base import Writer
+from . import values
+from .records import HEAD_BYTES, MAX_PAYLOAD_BYTES, Head, Kind, Preamble
+
+
+class SblobWriter(Writer):
+    keeps_ties = True
+    keeps_dim_order = True
+    appends = True
+
+    def __init__(self, file: BinaryIO, contents: Contents) -> None:
+        super().__init__(file, contents)
+        self._save_id = contents.save_id or secrets.token_hex(16)
+        self._tensors: list[dict[str, Any]] = []
+        self._at = file.write(Preamble(0, self._save_id).pack())
+
+    @classmethod
+    def check(cls, contents: Contents) -> None:
+        _index(contents, [])
+
+    def write(self, item: Item, start: int, data: memoryview, crc: int) -> None:
+        if start == 0:
+            described = _describe(item)
+            records = self._json_record(Kind.TENSOR, _json(described))
+            self._tensors.append({**described, "records": records})
+        if data:
+            self._tensors[-1]["records"] += self._record(Kind.DATA, data, crc)
+
+    def finish(self) -> None:
+        index_at = self._at.to_bytes(8, "little")
+        self._json_record(Kind.INDEX, _index(self.contents, self._tensors))
+        self._record(Kind.END, index_at, crc32(index_at))
+        if self.file.seekable():
+            # Lets the error for a cut file say how long it was.
+            self.file.seek(0)
+            self.file.write(Preamble(self._at, self._save_id).pack())
+
+    def _json_record(self, kind: Kind, text: bytes) -> list[int]:
+        return self._record(kind, text, crc32(text))
+
+    def _record(self, kind: Kind, payload: bytes | memoryview, crc: int) -> list[int]:
+        head = Head.of(kind, self._at, len(payload), crc)
+        self.file.write(head.pack())
+        self.file.write(payload)
+        self._at += HEAD_BYTES + len(payload)
+        return [head.length, head.crc]
+
+
+def _describe(item: Item) -> dict[str, Any]:
+    info = item.info
+    described: dict[str, Any] = {
+        "names": [info.name, *item.aliases],
+        "dtype": info.dtype,
+        "shape": info.shape,
+    }
+    if info.dim_order != tuple(range(info.ndim)):
+        described["dim_order"] = info.dim_order
+    if info.device != "cpu":
+        described["device"] = info.device
+    if info.quantization:
+        described["quantization"] = info.quantization
+    if item.whole:
+        shape, region = item.whole
+        described["part_of"] = {
+            "shape": shape,
+            "start": [held.start for held in region],
+            "step": [held.step for held in region],
+        }
+    return described
+
+
+def _index(contents: Contents, tensors: list[dict[str, Any]]) -> bytes:
+    index = {"tensors": tensors, "metadata": values.encode(contents.metadata)}
+    if contents.tree is not DROP:
+        index["tree"] = values.encode(contents.tree)
+    text = _json(index)
+    if len(text) > MAX_PAYLOAD_BYTES:
+        raise FormatError(
+            f"a .sblob index of {len(text)} bytes is over the limit of {MAX_PAYLOAD_BYTES};"
+            " store large bytes values as uint8 tensors, or use a larger chunk_size"
+        )
+    return text
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()

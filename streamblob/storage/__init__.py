@@ -1,0 +1,1 @@
+"""Where bytes come from and go to: local files, object stores, the hub, streams and memory."""

@@ -1,0 +1,128 @@
+"""What a kind of storage provides. Every method blocks, and runs in a worker thread."""
+
+from __future__ import annotations
+
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import BinaryIO
+
+from ..errors import SourceError
+
+TABLE_SUFFIX = ".crc32"
+# Offsets, lengths and addresses of reads that bypass the page cache are multiples of this.
+ALIGNMENT = 4096
+
+
+class File(ABC):
+    """One version of a file, open for reads at any offset from many threads.
+
+    Attributes:
+        name: for messages and reports; holds no secret.
+        remote: reads wait on a network, so many are kept in flight, small gaps are read through,
+            and a range that fails its checksum is fetched once more.
+    """
+
+    name: str
+    size: int
+    remote = False
+
+    @abstractmethod
+    def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
+        """Fill `views`, one after the other, from `offset`.
+
+        Nothing writes to them once this has returned or raised. While it waits for something that can
+        stall, it calls `check_cancelled`.
+
+        Raises:
+            TruncatedError: the file ends first.
+            SourceError: the storage failed, or the file is no longer the version that was opened.
+        """
+
+    def read(self, offset: int, length: int) -> bytes:
+        data = bytearray(length)
+        if length:
+            self.read_into(offset, [memoryview(data)])
+        return bytes(data)
+
+    def is_cold(self, offset: int, length: int) -> bool:
+        """Whether this range is best read by `read_through`, past the page cache."""
+        return False
+
+    def read_through(self, offset: int, length: int, buffer: memoryview) -> int:
+        """Read a range to somewhere in an aligned buffer with `2 * ALIGNMENT` to spare; return where."""
+        self.read_into(offset, [buffer[:length]])
+        return 0
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the file holds. Safe to repeat."""
+
+
+class Location(ABC):
+    """A path in some storage, where a file or a folder is or will be.
+
+    A stream or a `bytes` object is a location too, with no name and no neighbours.
+
+    Attributes:
+        name: for messages; holds no secret.
+        basename: the last part of the path; empty if there is none.
+        remote: as for `File`.
+        is_stream: it takes exactly one file, whatever it is called.
+    """
+
+    name: str
+    basename: str = ""
+    remote = False
+    is_stream = False
+
+    @abstractmethod
+    def open(self) -> File:
+        """Raises FileNotFoundError if nothing is there, and `SourceError` for other failures."""
+
+    def forward(self) -> BinaryIO | None:
+        """If this can only be read front to back, a buffered reader with `peek`.
+
+        `open` then spools whatever has not been read from it.
+        """
+        return None
+
+    def listing(self) -> list[str] | None:
+        """The names of the files directly in this folder; None if it is not a folder."""
+        return None
+
+    def child(self, basename: str) -> Location:
+        """A file in this folder. `basename` is a checked relative path, never a URL."""
+        raise SourceError(f"{self.name} is not a folder")
+
+    def sibling(self, basename: str) -> Location:
+        """A file in the same folder as this one."""
+        raise SourceError(f"{self.name} has no folder in which to find {basename!r}")
+
+    def table(self) -> Location | None:
+        """Where this file's checksum table is kept, whether or not it exists; None if nowhere."""
+        return self.sibling(self.basename + TABLE_SUFFIX) if self.basename else None
+
+    def known_sha256(self) -> str | None:
+        """The sha256 that the storage vouches for. Such a file is sealed when it is first read."""
+        return None
+
+    def create(self) -> AbstractContextManager[BinaryIO]:
+        """Write a new version, perhaps not seekable. Leaving the block commits it; an error discards it."""
+        raise SourceError(f"{self.name} cannot be written to")
+
+    def spool(self) -> BinaryIO:
+        """A nameless temporary file, for bytes on their way here."""
+        return tempfile.TemporaryFile()
+
+    def remove(self) -> None:
+        """Delete this file, if it exists."""
+        raise SourceError(f"{self.name} cannot be written to")
+
+    def claim(self, save_id: str) -> AbstractContextManager[object]:
+        """While the block lasts, mark a save into this folder as alive."""
+        raise SourceError(f"{self.name} cannot be written to")
+
+    def is_claimed(self, save_id: str) -> bool:
+        """Whether that save into this folder may still be running."""
+        return True

@@ -1,0 +1,62 @@
+"""Paths on this machine."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from contextlib import AbstractContextManager
+from typing import BinaryIO
+
+from . import atomic
+from .base import File, Location
+from .local_file import LocalFile, os_errors
+
+
+class LocalPath(Location):
+    def __init__(self, path: str) -> None:
+        self.name = path
+        # Fixed now: a background save must not follow a later chdir.
+        self.path = os.path.expanduser(path)
+        if not os.path.isabs(self.path):
+            self.path = os.path.join(os.getcwd(), self.path)
+        self.basename = os.path.basename(path)
+
+    def _beside(self, name_folder: str, folder: str, basename: str) -> LocalPath:
+        location = LocalPath(os.path.join(folder, basename))
+        location.name = os.path.join(name_folder, basename)
+        return location
+
+    def open(self) -> File:
+        return LocalFile(self.path, self.name)
+
+    def listing(self) -> list[str] | None:
+        if not os.path.isdir(self.path):
+            return None
+        with os_errors(self.name), os.scandir(self.path) as entries:
+            return sorted(entry.name for entry in entries if not entry.is_dir())
+
+    def child(self, basename: str) -> Location:
+        return self._beside(self.name, self.path, basename)
+
+    def sibling(self, basename: str) -> Location:
+        return self._beside(os.path.dirname(self.name), os.path.dirname(self.path), basename)
+
+    def create(self) -> AbstractContextManager[BinaryIO]:
+        return atomic.replacing(self.path, self.name)
+
+    def spool(self) -> BinaryIO:
+        # On the target's own disk: the system's temporary folder is often small, or is memory.
+        folder = self.path
+        while not os.path.isdir(folder):
+            folder = os.path.dirname(folder)
+        with os_errors(self.name):
+            return tempfile.TemporaryFile(dir=folder)
+
+    def remove(self) -> None:
+        atomic.remove(self.path, self.name)
+
+    def claim(self, save_id: str) -> AbstractContextManager[object]:
+        return atomic.claiming(self.path, save_id, self.name)
+
+    def is_claimed(self, save_id: str) -> bool:
+        return atomic.is_claimed(self.path, save_id)

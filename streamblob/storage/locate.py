@@ -1,0 +1,22 @@
+"""From what a user passes as a source or target to a `Location`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from .base import Location
+from .local import LocalPath
+from .memory import BytesLocation
+
+
+def locate(place: Any, storage_options: Mapping[str, Any] | None = None) -> Location:
+    """Runs on the caller's thread, where an async handle's loop can be found, and does no I/O."""
+    if isinstance(place, bytes | bytearray | memoryview):
+        return BytesLocation(place)
+    if place == "":
+        raise ValueError('the path is empty; the current folder is "."')
+    if isinstance(place, str | os.PathLike):
+        return LocalPath(os.fsdecode(place))
+    raise TypeError(f"expected a path, a URL, bytes or a binary stream, not {type(place).__name__}")
