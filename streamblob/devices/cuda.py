@@ -1,0 +1,86 @@
+"""Reaching CUDA through CuPy, and wording what goes wrong there."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..errors import DeviceError
+
+PORTABLE = 1
+_OUT_OF_MEMORY = 2
+
+_pinning_warning = threading.Lock()
+
+
+def cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise DeviceError(
+            'GPU and pinned memory need CuPy: pip install "streamblob[cuda12]" or "streamblob[cuda13]",'
+            ' whichever CUDA version nvidia-smi shows; or use device="cpu"'
+        ) from error
+    return cupy
+
+
+def gpu_count() -> int:
+    runtime = cupy().cuda.runtime
+    try:
+        return int(runtime.getDeviceCount())
+    except runtime.CUDARuntimeError as error:
+        raise DeviceError(
+            f"CUDA is not usable ({error}). Check that nvidia-smi shows a GPU and a driver as new as CuPy's"
+            ' CUDA, and that this process was not forked after CUDA started; or use device="cpu"'
+        ) from error
+
+
+def require_gpu(index: int) -> None:
+    if index >= (count := gpu_count()):
+        raise DeviceError(
+            f"there is no cuda:{index}: this process sees {count} GPU{'s' * (count != 1)}."
+            " Choose a lower index, or check CUDA_VISIBLE_DEVICES"
+        )
+
+
+def use_gpu(index: int) -> None:
+    """Make a GPU this thread's current one.
+
+    It is not switched back, because switching to GPU 0 would start a context there, and cost its
+    memory, in every rank of a job.
+    """
+    cupy().cuda.Device(index).use()
+
+
+def is_cuda_error(error: BaseException) -> bool:
+    module = sys.modules.get("cupy")
+    return module is not None and isinstance(error, module.cuda.runtime.CUDARuntimeError)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    by_status = is_cuda_error(error) and getattr(error, "status", None) == _OUT_OF_MEMORY
+    return by_status or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+
+
+@contextmanager
+def cuda_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if is_cuda_error(error):
+            raise DeviceError(f"CUDA failed: {error}") from error
+        raise
+
+
+def warn_pinning_refused(error: BaseException) -> None:
+    if _pinning_warning.acquire(blocking=False):
+        warnings.warn(
+            f"streamblob could not pin host memory ({error}) and goes on from pageable memory, which a"
+            " GPU copies several times slower. A higher `ulimit -l` may help.",
+            RuntimeWarning,
+            stacklevel=1,
+        )

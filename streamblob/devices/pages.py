@@ -1,0 +1,36 @@
+"""Host pages. The first touch of fresh memory costs more than a checksum, and huge pages cut that."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+HUGE_PAGE = 2 << 20
+
+
+@cache
+def _madvise() -> Any:
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return madvise
+
+
+def advise_huge_pages(address: int, nbytes: int) -> None:
+    """Ask for huge pages wherever one fits whole in this range. It is only a hint."""
+    start = address + -address % HUGE_PAGE
+    length = (address + nbytes - start) // HUGE_PAGE * HUGE_PAGE
+    if length > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
+        _madvise()(start, length, mmap.MADV_HUGEPAGE)
+
+
+def aligned_bytes(nbytes: int) -> NDArray[np.uint8]:
+    """Untouched memory on a huge page's boundary, which goes back to the system when it is dropped."""
+    mapped = np.frombuffer(mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE), np.uint8)
+    skip = -mapped.ctypes.data % HUGE_PAGE
+    advise_huge_pages(mapped.ctypes.data + skip, nbytes)
+    return mapped[skip : skip + nbytes]

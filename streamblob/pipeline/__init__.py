@@ -1,0 +1,1 @@
+"""The engine: trio holds the plan, back-pressure and cancellation, and worker threads move the bytes."""
