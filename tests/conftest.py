@@ -1,0 +1,26 @@
+from pathlib import Path
+
+import pytest
+
+FIXTURES = Path(__file__).parents[2] / "shared" / "fixtures"
+
+
+@pytest.fixture(scope="session")
+def fixtures():
+    if not FIXTURES.is_dir():
+        pytest.skip("the sample checkpoints are not at ../shared/fixtures")
+    return FIXTURES
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """Downloads a published model's weights and configuration, and returns their folder."""
+    from huggingface_hub import snapshot_download
+
+    def download(repo):
+        try:
+            return Path(snapshot_download(repo, allow_patterns=["model.safetensors", "*config.json"]))
+        except Exception as error:
+            pytest.skip(f"{repo} could not be downloaded: {error}")
+
+    return download
