@@ -1,0 +1,126 @@
+"""What commands print: results on standard output; progress and errors on standard error."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import typer
+
+import streamblob as sb
+
+from ..errors import printable
+
+
+def size_text(nbytes: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= size:
+            return f"{nbytes / size:.1f} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def speed_text(nbytes: int, seconds: float) -> str:
+    return f"{size_text(nbytes)} in {seconds:.2f} s ({size_text(nbytes / seconds)}/s)"
+
+
+def say(line: str, *, aside: bool = False) -> None:
+    """Print one line, as text whatever it holds. An aside goes to standard error."""
+    file = sys.stderr if aside else sys.stdout
+    print(printable(line).encode(file.encoding, "backslashreplace").decode(file.encoding), file=file)
+
+
+def print_json(document: Mapping[str, Any], *, aside: bool = False) -> None:
+    print(json.dumps(_plain(document), indent=2), file=sys.stderr if aside else sys.stdout)
+
+
+def _plain(value: Any) -> Any:
+    """Metadata may hold what strict JSON cannot: bytes, NaN, keys that are not text."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, int):
+        return value if value.bit_length() <= 128 else hex(value)
+    return value if value is None or isinstance(value, str) else repr(value)
+
+
+def report_json(report: sb.Report) -> dict[str, Any]:
+    fields = dataclasses.asdict(report)
+    del fields["missing"], fields["unexpected"]
+    return {"ok": True, **fields}
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
+    """A `progress` function that draws on a terminal; None in a pipe."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn())
+    console = Console(stderr=True)
+    with progress.Progress(
+        label,
+        *columns,
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+@contextmanager
+def exit_on_error(as_json: bool, *, aside: bool = False) -> Iterator[None]:
+    """End the command with one line and its exit status, instead of a traceback."""
+    try:
+        yield
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        say("streamblob: interrupted", aside=True)
+        raise typer.Exit(128 + signal.SIGINT) from None
+    except BrokenPipeError:
+        # As under `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise typer.Exit(1) from None
+    except (sb.StreamBlobError, OSError) as error:
+        _fail(error, 1, as_json, aside)
+    except ValueError as error:
+        _fail(error, 2, as_json, aside)
+
+
+def _fail(error: Exception, status: int, as_json: bool, aside: bool) -> NoReturn:
+    named = isinstance(error, OSError) and error.filename
+    message = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and named else str(error)
+    if as_json:
+        document: dict[str, Any] = {
+            "ok": False,
+            "verified": False,
+            "error": type(error).__name__,
+            "message": message,
+        }
+        if isinstance(error, sb.ChecksumError):
+            document["damaged"] = [
+                {"file": each.file, "tensors": each.tensors, "byte_range": each.byte_range}
+                for each in error.damaged
+            ]
+        print_json(document, aside=aside)
+    if not (as_json and aside):
+        say(f"streamblob: {message}", aside=True)
+    raise typer.Exit(status)
