@@ -1,0 +1,93 @@
+"""What Linux says of this machine's memory and page cache, and the ways to put both in a known state."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..devices import cuda
+from ..devices.pages import aligned_bytes
+
+_PROBES_PER_FILE = 32
+
+
+def _proc_bytes(file: str, field: str) -> int:
+    lines = Path(file).read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field + ":")) * 1024
+
+
+def available_memory() -> int:
+    """The machine's, or a container's limit if that is less."""
+    available = _proc_bytes("/proc/meminfo", "MemAvailable")
+    with suppress(OSError, ValueError):
+        return min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return available
+
+
+def gpu_index(device: str) -> int:
+    return int(device.partition(":")[2] or 0)
+
+
+def free_gpu_memory(device: str) -> int:
+    cuda.require_gpu(gpu_index(device))
+    cuda.use_gpu(gpu_index(device))
+    return int(cuda.cupy().cuda.runtime.memGetInfo()[0])
+
+
+def reset_peak_memory() -> int:
+    """Forget the process's peak size, and return its present one."""
+    # Where a sandbox refuses this, the peak includes whatever came before.
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+    return _proc_bytes("/proc/self/status", "VmRSS")
+
+
+def peak_memory() -> int:
+    return _proc_bytes("/proc/self/status", "VmHWM")
+
+
+def warm_memory(nbytes: int) -> None:
+    """Touch this much memory and give it back.
+
+    A virtual machine's first use of a page also faults in its host, which is several times slower and
+    would be charged to whichever loader came first.
+    """
+    aligned_bytes(nbytes)[:: mmap.PAGESIZE] = 1
+
+
+def evict(paths: Sequence[str]) -> None:
+    """Ask the kernel to drop these files from the page cache. It may not: see `cached_share`."""
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            # Dirty pages would stay. A read-only file system has none, and may refuse.
+            with suppress(OSError):
+                os.fdatasync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def cached_share(paths: Sequence[str]) -> float | None:
+    """The share of the files' bytes that is in memory, by sampling; None if the file system will not say.
+
+    It asks by reading without waiting, because mincore misreports for files that others own. Each miss
+    brings in one page.
+    """
+    cached = total = 0.0
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+            pages = range(0, size, mmap.PAGESIZE)
+            probes = pages[:: max(1, len(pages) // _PROBES_PER_FILE)]
+            for offset in probes:
+                try:
+                    os.preadv(file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT)
+                    cached += size / len(probes)
+                except BlockingIOError:
+                    pass
+                except OSError:
+                    return None
+            total += size
+    return cached / total
