@@ -81,7 +81,7 @@ class Stored(Origin):
             yield await self.open(resources, meter)
 
     async def use(self, use: Use, meter: Meter, *, piecemeal: bool = False) -> None:
-        may_arrive = piecemeal and len(self._locations) == 1 and self._locations[0].is_stream
+        may_arrive = piecemeal and len(self._locations) == 1
         async with entered(ExitStack()) as resources:
             if may_arrive and (segments := await in_worker(self._segments, resources)):
                 while catalog := await in_worker(self._next_catalog, segments):

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from .base import Location
-from .local import LocalPath
 from .memory import BytesLocation
+from .streams import NamedPath, Stream, is_handle
 
 
 def locate(place: Any, storage_options: Mapping[str, Any] | None = None) -> Location:
@@ -18,5 +18,7 @@ def locate(place: Any, storage_options: Mapping[str, Any] | None = None) -> Loca
     if place == "":
         raise ValueError('the path is empty; the current folder is "."')
     if isinstance(place, str | os.PathLike):
-        return LocalPath(os.fsdecode(place))
+        return NamedPath(os.fsdecode(place))
+    if is_handle(place):
+        return Stream(place)
     raise TypeError(f"expected a path, a URL, bytes or a binary stream, not {type(place).__name__}")

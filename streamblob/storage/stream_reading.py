@@ -1,0 +1,134 @@
+"""An open stream as a source: in place if it can seek, and otherwise front to back."""
+
+from __future__ import annotations
+
+import io
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, BinaryIO
+
+from ..errors import TruncatedError, cut_short
+from .base import File
+from .channels import Channel, is_regular_file, is_system_file, stream_errors
+from .local_file import SpooledFile, os_errors
+from .memory import MemoryFile
+from .stalls import abandonable
+
+_MAGIC_BYTES = 8
+# Their files claim to seek, but go backwards by decompressing again from the start.
+_SLOW_SEEKERS = {"gzip", "bz2", "lzma", "compression", "zipfile", "tarfile"}
+
+
+class Forward(io.BufferedIOBase):
+    def __init__(self, channel: Channel, name: str, release: Callable[[], object]) -> None:
+        self._channel = channel
+        self._name = name
+        self._release = release
+        self._pending = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def peek(self, size: int = 0) -> bytes:
+        while len(self._pending) < _MAGIC_BYTES and (more := self._receive()):
+            self._pending += more
+        return self._pending
+
+    def read1(self, size: int = -1) -> bytes:
+        data, self._pending = self._pending or self._receive(), b""
+        if 0 <= size < len(data):
+            data, self._pending = data[:size], data[size:]
+        return data
+
+    def close(self) -> None:
+        self._release()
+        super().close()
+
+    def spooled(self) -> File:
+        """All that is still to come, in a temporary file."""
+        with self, os_errors(f"{self._name}, on its way to {tempfile.gettempdir()}"):
+            spool = tempfile.TemporaryFile()  # noqa: SIM115
+            try:
+                while data := self.read1():
+                    spool.write(data)
+                return SpooledFile(spool, self._name)
+            except BaseException:
+                spool.close()
+                raise
+
+    def _receive(self) -> bytes:
+        with stream_errors(self._name):
+            return self._channel.read()
+
+
+def can_seek(handle: Any) -> bool:
+    if type(handle).__module__.partition(".")[0] in _SLOW_SEEKERS or not hasattr(handle, "seekable"):
+        return False
+    # A device such as /dev/null seeks too.
+    return is_regular_file(handle) if is_system_file(handle) else bool(handle.seekable())
+
+
+def in_place(handle: Any, name: str) -> File:
+    """The bytes from a seekable handle's position on."""
+    start = abandonable(handle.tell)
+    file: File
+    if type(handle) is io.BytesIO:
+        # Unlike getbuffer, this leaves the caller free to close it. Neither copies.
+        file = MemoryFile(memoryview(handle.getvalue())[start:], name)
+    elif is_regular_file(handle):
+        handle.flush()
+        file = _RegularFile(open(os.dup(handle.fileno()), "rb", buffering=0), name, start)  # noqa: SIM115
+    else:
+        file = _SeekingFile(handle, name, start)
+    if start and file.size <= 0:
+        file.close()
+        raise TruncatedError(f"{name}: the stream is at its end (byte {start}); rewind it with seek(0)")
+    return file
+
+
+class _RegularFile(SpooledFile):
+    def __init__(self, own: BinaryIO, name: str, start: int) -> None:
+        super().__init__(own, name)
+        self._start = start
+        self.size -= start
+
+    def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
+        super().read_into(self._start + offset, views)
+
+
+class _SeekingFile(File):
+    def __init__(self, handle: Any, name: str, start: int) -> None:
+        self.name = name
+        self._handle = handle
+        self._start = start
+        self._turn = threading.Lock()
+        self._closed = False
+        self.size = abandonable(self._end) - start
+
+    def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
+        length = sum(map(len, views))
+        with stream_errors(self.name):
+            data = abandonable(lambda: self._fetch(offset, length))
+        if len(data) < length:
+            raise cut_short(self.name, offset + len(data), offset + length)
+        MemoryFile(data, self.name).read_into(0, views)
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _end(self) -> int:
+        self._handle.seek(0, io.SEEK_END)
+        return int(self._handle.tell())
+
+    def _fetch(self, offset: int, length: int) -> bytes:
+        parts = []
+        with self._turn:
+            # Reads that were abandoned while they queued must leave the handle alone.
+            if not self._closed:
+                self._handle.seek(self._start + offset)
+            while length and not self._closed and (part := self._handle.read(length)):
+                parts.append(part)
+                length -= len(part)
+        return b"".join(parts)
