@@ -61,11 +61,24 @@ class Storage:
     @classmethod
     def at(cls, offset: int, nbytes: int) -> Storage:
         """Raw bytes that lie in one piece."""
-        return cls(nbytes, (Extent(offset, nbytes),) if nbytes else ())
+        return _InOnePiece(offset, nbytes) if nbytes else cls(0)
 
     @classmethod
     def of(cls, data: bytes) -> Storage:
         return cls(len(data), inline=data)
+
+
+class _InOnePiece(Storage):
+    """Makes its extent on demand: with 100,000 tensors, the garbage collector's time goes by objects."""
+
+    __slots__ = ("_offset",)
+
+    def __init__(self, offset: int, nbytes: int) -> None:
+        self._offset, self.nbytes, self.inline, self.file = offset, nbytes, None, 0
+
+    @property
+    def extents(self) -> Sequence[Extent]:  # type: ignore[override]
+        return (Extent(self._offset, self.nbytes),)
 
 
 class Fixes(NamedTuple):

@@ -15,7 +15,7 @@ def validate(manifest: Manifest, source: Input) -> None:
     if len(manifest.entries) > MAX_TENSORS:
         raise ValueError(f"{len(manifest.entries)} tensors are over the limit of {MAX_TENSORS}")
     names: set[str] = set()
-    storages: set[Storage] = set()
+    first_views: dict[Storage, Entry] = {}
     views: set[Any] = set()
     viewed = 0
     for entry in manifest.entries:
@@ -25,13 +25,15 @@ def validate(manifest: Manifest, source: Input) -> None:
         names.add(info.name)
         for tile in entry.tiles:
             nbytes = _checked_nbytes(entry, tile)
-            storages.add(tile.storage)
-            if (view := (tile, info.shape)) not in views:
+            # Ties share memory, so each distinct view counts once.
+            if first_views.setdefault(tile.storage, entry) is entry:
+                viewed += nbytes
+            elif (view := (tile, info.shape)) not in views:
                 views.add(view)
                 viewed += nbytes
 
-    source.need(max((_checked_end(storage) for storage in storages), default=0))
-    stored = sum(storage.nbytes for storage in storages)
+    source.need(max((_checked_end(storage) for storage in first_views), default=0))
+    stored = sum(storage.nbytes for storage in first_views)
     if stored > MAX_EXPANSION * source.size:
         raise ValueError(f"{source.size} bytes cannot hold the {stored} that its tensors claim")
     if viewed > 4 * stored + MAX_VIEW_BYTES:
@@ -54,7 +56,7 @@ def _checked_nbytes(entry: Entry, tile: Tile) -> int:
         for held, size in zip(tile.region, info.shape, strict=True):
             if held and (held.step < 1 or held[0] < 0 or held[-1] >= size):
                 raise ValueError(f"a part of tensor {info.name!r} lies outside its shape {info.shape}")
-    nbytes = reach = math.prod(shape) * info.element_size
+    nbytes = reach = info.nbytes if tile.region is None else math.prod(shape) * info.element_size
     if nbytes and tile.strides is not None:
         if min(tile.strides, default=0) < 0:
             raise ValueError(f"tensor {info.name!r} has a negative stride")
@@ -71,13 +73,14 @@ def _checked_nbytes(entry: Entry, tile: Tile) -> int:
 def _checked_end(storage: Storage) -> int:
     place = len(storage.inline or b"")
     end = 0
-    for extent in storage.extents:
-        if extent.place != place or min(extent.offset, extent.length, extent.size) < 0:
-            raise ValueError(f"the chunk at byte {extent.offset} leaves a gap in its tensor, or overlaps")
-        if extent.size > MAX_EXPANSION * (extent.length + 1):
-            raise ValueError(f"{extent.length} bytes at {extent.offset} cannot expand to {extent.size}")
-        place += extent.size
-        end = max(end, extent.offset + extent.length)
+    for offset, length, held, encoding in storage.extents:
+        size = encoding.size if encoding else length
+        if held != place or offset < 0 or length < 0 or size < 0:
+            raise ValueError(f"the chunk at byte {offset} leaves a gap in its tensor, or overlaps")
+        if size > MAX_EXPANSION * (length + 1):
+            raise ValueError(f"{length} bytes at {offset} cannot expand to {size}")
+        place += size
+        end = max(end, offset + length)
     if place != storage.nbytes:
         raise ValueError(f"a tensor of {storage.nbytes} bytes has chunks for {place}")
     return end

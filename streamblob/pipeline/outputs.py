@@ -12,7 +12,7 @@ from ..devices.blob import LoadedBlob
 from ..devices.caller import Caller
 from ..devices.placement import Place, Placement, require_dtype
 from ..errors import MismatchError, some_of
-from ..manifest import Entry
+from ..manifest import Entry, Storage
 from ..tensors.blob import TensorBlob
 from ..tensors.dtypes import CASTABLE, dtype_name
 from ..tensors.info import Shape, TensorInfo, dense_strides
@@ -139,10 +139,31 @@ def delivered_info(wanted: Wanted, dtype: str | None) -> TensorInfo:
     return replace(info, dtype=dtype) if dtype and info.dtype in CASTABLE and info.dtype != dtype else info
 
 
-def tie_of(wanted: Wanted) -> tuple[Any, ...]:
+def tie_of(wanted: Wanted | Output) -> tuple[Any, ...]:
     """Equal for identical views of one storage."""
     info = wanted.entry.info
     return wanted.entry.tiles, info.dtype, info.shape, info.dim_order, wanted.selection
+
+
+class _Ties:
+    """Finds the latest output for a view. Most storages have one, which needs no key to be built."""
+
+    def __init__(self) -> None:
+        self._only: dict[Storage, Output | None] = {}
+        self._shared: dict[Any, Output] = {}
+
+    def find(self, wanted: Wanted, place: Place) -> Output | None:
+        storage = wanted.entry.tiles[0].storage
+        if storage not in self._only:
+            return None
+        if first := self._only[storage]:
+            self._only[storage] = None
+            self.add(first)
+        return self._shared.get((tie_of(wanted), place))
+
+    def add(self, output: Output) -> None:
+        if self._only.setdefault(output.entry.tiles[0].storage, output) is None:
+            self._shared[tie_of(output), output.place] = output
 
 
 def fresh_outputs(
@@ -153,17 +174,17 @@ def fresh_outputs(
     In a given order only neighbours are tied, or a stream would have to keep the first until the last.
     """
     outputs: list[Output] = []
-    ties: dict[Any, Output] = {}
+    ties = _Ties()
     for each in wanted:
         info = delivered_info(each, dtype)
         place = placement.place_of(info)
-        tie = (tie_of(each), place)
-        if (twin := ties.get(tie)) and (twin is outputs[-1] or not keep_order):
+        twin = ties.find(each, place)
+        if twin and (twin is outputs[-1] or not keep_order):
             twin.keys.append(each.key)
         else:
             require_dtype(info, place)
             outputs.append(Output(each, info, place))
-            ties[tie] = outputs[-1]
+            ties.add(outputs[-1])
     return outputs if keep_order else in_file_order(outputs)
 
 

@@ -17,7 +17,7 @@ from ..devices.transfers import Lane
 from ..errors import FormatError
 from ..manifest import Extent, Storage, Tile
 from ..tensors.dtypes import raw_dtype
-from ..tensors.info import dense_strides, same_strides
+from ..tensors.info import dense_strides
 from ..tensors.part import Selection, positions_in
 from ..tensors.strided import Copy, Dim, boxes, count_before, is_ascending, offset_of, reach
 from .catalog import Shard
@@ -193,6 +193,10 @@ class Routes:
         self.private: list[Private] = []
         assembled: dict[Storage, list[Move]] = defaultdict(list)
         for output in outputs:
+            if extent := _verbatim(output):
+                piece = Piece(extent.offset, extent.length, output, 0)
+                self.pieces[output.entry.tiles[0].storage.file].append(piece)
+                continue
             for move in _moves(output):
                 if not self._route_piecewise(move):
                     assembled[move.tile.storage].append(move)
@@ -227,26 +231,27 @@ class Routes:
         return True
 
 
+def _verbatim(output: Output) -> Extent | None:
+    """The one extent that is the output, byte for byte. Spares 100,000 small tensors the arithmetic."""
+    tile = output.entry.tiles[0]
+    stored, extents = output.entry.info, tile.storage.extents
+    unchanged = output.selection is None and tile.region is None and not tile.fixes
+    if not unchanged or len(extents) != 1 or extents[0].encoding or output.info.dtype != stored.dtype:
+        return None
+    if (tile.strides is not None and tile.strides != stored.strides) or extents[0].length != stored.nbytes:
+        return None
+    return (
+        extents[0]
+        if output.strides == dense_strides(stored.shape, stored.dim_order, stored.element_size)
+        else None
+    )
+
+
 def _moves(output: Output) -> Iterator[Move]:
     info = output.entry.info
-    size = info.element_size
-    if 0 in output.info.shape:
-        return
-    for tile in output.entry.tiles:
-        if tile.strides is None:
-            strides = dense_strides(info.shape, info.dim_order, size)
-        else:
-            strides = tuple(stride * size for stride in tile.strides)
-        whole = output.selection is None and tile.region is None
-        if (
-            whole
-            and output.place
-            and same_strides(info.shape, strides, output.strides)
-            and size == output.info.element_size
-        ):
-            # The usual case, spared the general arithmetic: a file may hold 100,000 tensors.
-            yield Move(output, tile, Copy(tile.offset, 0, (Dim(info.numel, size, size),)))
-        elif copy := _overlap(output, tile, strides):
+    for tile in output.entry.tiles if output.info.nbytes else ():
+        strides = info.strides if tile.strides is None else tile.strides
+        if copy := _overlap(output, tile, tuple(stride * info.element_size for stride in strides)):
             yield Move(output, tile, copy)
 
 

@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from .dtypes import ELEMENT_SIZES, dtype_name
@@ -46,15 +46,9 @@ class TensorInfo:
     ) -> None:
         sizes = tuple(map(operator.index, shape))
         order = None if dim_order is None else tuple(map(operator.index, dim_order))
-        # One update, not six frozen assignments: a file may hold 100,000 tensors.
-        self.__dict__.update(
-            name=name,
-            dtype=dtype_name(dtype),
-            shape=sizes,
-            dim_order=_checked_order(sizes, order),
-            device=device,
-            quantization=quantization,
-        )
+        # One update from a shared layout, not six frozen assignments: a file may hold 100,000 tensors.
+        layout = _layout(dtype_name(dtype), sizes, order)
+        self.__dict__.update(layout, name=name, device=device, quantization=quantization)
 
     @property
     def ndim(self) -> int:
@@ -68,9 +62,9 @@ class TensorInfo:
     def element_size(self) -> int:
         return ELEMENT_SIZES[self.dtype]
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * ELEMENT_SIZES[self.dtype]
+        return self.numel * self.element_size
 
     @property
     def strides(self) -> Shape:
@@ -85,7 +79,7 @@ class TensorInfo:
 
 
 @lru_cache(maxsize=4096)
-def _checked_order(shape: Shape, dim_order: Shape | None) -> Shape:
+def _layout(dtype: str, shape: Shape, dim_order: Shape | None) -> dict[str, Any]:
     if len(shape) > MAX_RANK:
         raise ValueError(f"{len(shape)} dimensions are over the limit of {MAX_RANK}")
     # An empty tensor's other dimensions must fit too, or no framework can hold its strides.
@@ -94,7 +88,8 @@ def _checked_order(shape: Shape, dim_order: Shape | None) -> Shape:
     c_order = tuple(range(len(shape)))
     if dim_order is not None and tuple(sorted(dim_order)) != c_order:
         raise ValueError(f"dim_order {dim_order} is not an order of {len(shape)} dimensions")
-    return dim_order or c_order
+    nbytes = math.prod(shape) * ELEMENT_SIZES[dtype]
+    return {"dtype": dtype, "shape": shape, "dim_order": dim_order or c_order, "nbytes": nbytes}
 
 
 @lru_cache(maxsize=4096)

@@ -77,6 +77,9 @@ class Memory(NamedTuple):
 
     def host_bytes(self) -> memoryview:
         """All bytes from the first element on, gaps included."""
+        owner = self.owner
+        if type(owner) is np.ndarray and owner.flags.c_contiguous and owner.strides == self.strides:
+            return owner.ravel().view(np.uint8).data  # The same, in a quarter of the time.
         length = reach(self.shape, self.strides, self.element_size)
         if not length:
             return memoryview(bytearray())
