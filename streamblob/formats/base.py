@@ -141,6 +141,9 @@ class Format:
         recognises: is given the first `SNIFF_BYTES`, and may read more. None if nothing marks the format.
         join: given the manifests of all parts of a split checkpoint by file name, checks that they
             belong together, and may rewrite them.
+        with_hints: builds the format anew from what follows a colon in its name, as in `lbann:int32`.
+        files_in: picks the checkpoint's files from a folder's, if the usual rules do not fit.
+        read_only: those of `suffixes` that are never written.
         forward: parses a stream that begins with `magic` as it arrives, a few tensors at a time.
     """
 
@@ -150,5 +153,8 @@ class Format:
     recognises: Callable[[bytes, Input], bool] | None = None
     writer: type[Writer] | None = None
     join: Callable[[Mapping[str, Manifest]], None] | None = None
+    with_hints: Callable[[str], Format] | None = None
+    files_in: Callable[[Sequence[str]], list[str]] | None = None
+    read_only: tuple[str, ...] = ()
     magic: bytes = b""
     forward: Callable[[BinaryIO, str, bool], Iterator[Segment]] | None = None

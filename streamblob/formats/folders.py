@@ -17,7 +17,9 @@ _STANDARD_NAMES = [
     for name in (f"{stem}.sblob", f"{stem}.safetensors", f"{stem}.bin")
     for ending in (index.SUFFIX, "")
 ]
-_NOT_WEIGHTS = re.compile(r"\.|(training_args|optimizer|scheduler|scaler|rng_state|tokenizer)[._]")
+_NOT_WEIGHTS = re.compile(
+    r"\.|(training_args|optimizer|scheduler|scaler|rng_state|tokenizer|predict_net)[._]"
+)
 _UNFINISHED = (".part", ".partial", ".incomplete", ".crdownload", ".download", ".aria2")
 _NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)")
 _OUR_SHARD = re.compile(r"model-\d{5,}-of-\d{5,}-([0-9a-f]{32})\.\w+")
@@ -27,9 +29,12 @@ def choose(names: Sequence[str], folder: str, format_name: str | None = None) ->
     """The index, or else the files, of the one checkpoint among `names`."""
     wanted = registry.by_name(format_name) if format_name else None
 
+    if wanted and wanted.files_in and (files := wanted.files_in(names)):
+        return files
+
     def is_weights(name: str) -> bool:
         known = registry.by_suffix(name.removesuffix(index.SUFFIX))
-        fits = wanted in known if wanted else any(each.recognises for each in known)
+        fits = any(each.name == wanted.name if wanted else each.recognises for each in known)
         return fits and not _NOT_WEIGHTS.match(name) and not save_id_of(name)
 
     weights = [name for name in names if is_weights(name)]

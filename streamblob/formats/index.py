@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..errors import FormatError
+from .base import SNIFF_BYTES
+from .mistakes import name_mistake
 
 SUFFIX = ".index.json"
-MAX_INDEX_BYTES = 256 << 20
 
 _SAVE_ID = "streamblob_save_id"
 # A shard may hold no tensor, or only parts of tensors, so the weight map cannot list them all.
@@ -32,7 +33,8 @@ def decode(data: bytes, name: str) -> Index | None:
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise FormatError(f"{name}: not valid JSON: {error}") from error
+        mistake = None if b"{" in data[:8] else name_mistake(data[:SNIFF_BYTES], name)
+        raise (mistake or FormatError(f"{name}: not valid JSON: {error}")) from error
     if not isinstance(document, dict) or "weight_map" not in document:
         return None
     weight_map = document["weight_map"]

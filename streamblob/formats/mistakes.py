@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ..errors import StreamBlobError, TruncatedError
-from .base import Input
+from ..errors import FormatError, StreamBlobError, TruncatedError
 
 _MISTAKES = {
     rb"version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull`",
@@ -16,18 +15,19 @@ _MISTAKES = {
     rb"#version: 0\.2": "a tokenizer file (merges), not a model's weights",
     rb'\{\s*"': "a JSON file, not a checkpoint or the index of one",
     rb"streamblob-crc32 ": "a checksum table. Name the file that it lies beside",
+    rb"PK\x03\x04": "a zip archive that holds no PyTorch, NumPy or Mila checkpoint. Unpack it first",
     rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ": "compressed (gzip, zstd or xz). Unpack it first",
 }
 
 
-def name_mistake(head: bytes, source: Input) -> StreamBlobError | None:
+def name_mistake(head: bytes, name: str) -> StreamBlobError | None:
     """The error for a file that no format knows, if it is an everyday mistake."""
     if not head:
-        return TruncatedError(f"{source.name}: the file is empty (0 bytes). Did a download or a save fail?")
+        return TruncatedError(f"{name}: the file is empty (0 bytes). Did a download or a save fail?")
     if len(head) >= 64 and not any(head):
-        return source.invalid("it begins with nothing but zeros. Is a download still in progress?")
+        return FormatError(f"{name}: it begins with nothing but zeros. Is a download still in progress?")
     text = head.removeprefix(b"\xef\xbb\xbf")
     for pattern, what in _MISTAKES.items():
         if re.match(pattern, text) or re.match(pattern, text.lstrip()):
-            return source.invalid(f"this is {what}.")
+            return FormatError(f"{name}: this is {what}.")
     return None

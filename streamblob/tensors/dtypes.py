@@ -8,10 +8,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+# The voids are what NumPy's files make of bfloat16 and fp8: bits whose type was not recorded.
 _NAMES_BY_SIZE = {
     1: "bool uint8 int8 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
-    " float4_e2m1fn_x2",
-    2: "uint16 int16 float16 bfloat16",
+    " float4_e2m1fn_x2 void8",
+    2: "uint16 int16 float16 bfloat16 void16",
     4: "uint32 int32 float32 complex32",
     8: "uint64 int64 float64 complex64",
     16: "complex128",
@@ -33,7 +34,7 @@ def dtype_name(dtype: Any) -> str:
 def _name_of(dtype: Any) -> str:
     if type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")
-    return str(np.dtype(dtype).name)
+    return str(np.dtype(dtype) if np.dtype(dtype).fields else np.dtype(dtype).name)
 
 
 @cache
@@ -41,6 +42,8 @@ def numpy_dtype(name: str) -> np.dtype[Any] | None:
     """NumPy's dtype of that name: bytes for a packed type, None where there is none."""
     if name in PACKED:
         return np.dtype(np.uint8)
+    if name.startswith("void"):
+        return np.dtype(f"V{ELEMENT_SIZES[name]}")
     scalar = getattr(ml_dtypes, name, None) or getattr(np, name, None)
     return None if scalar is None else np.dtype(scalar)
 
