@@ -8,7 +8,6 @@ from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import combinations
 from typing import Any
 
 from ..errors import ChecksumError, FormatError, checksum_failure, some_of
@@ -62,26 +61,25 @@ class Catalog:
         self.entries: dict[str, Entry] = {}
         self.metadata: dict[str, Any] = {}
         self.tree: Any = DROP
+        parts: dict[str, list[Entry]] = {}
         for number, shard in enumerate(shards):
-            self._add(number, shard, homes or {})
-        for entry in self.entries.values():
-            if entry.tiles[0].region is not None:
-                self._require_whole(entry)
+            self._add(number, shard, homes or {}, parts)
+        self.entries.update({tensor: self._joined(each) for tensor, each in parts.items()})
         if homes:
             self._put_first(homes)
 
-    def _add(self, number: int, shard: Shard, homes: Mapping[str, Shard]) -> None:
+    def _add(
+        self, number: int, shard: Shard, homes: Mapping[str, Shard], parts: dict[str, list[Entry]]
+    ) -> None:
         for entry in shard.manifest.entries:
             name = entry.info.name
             for tile in entry.tiles:
                 tile.storage.file = number
-            known = self.entries.get(name)
-            if known is None:
-                self.entries[name] = entry
-            elif _are_parts_of_one(known, entry):
-                regions = {tile.region for tile in known.tiles}
-                more = tuple(tile for tile in entry.tiles if tile.region not in regions)
-                self.entries[name] = Entry(known.info, known.tiles + more)
+            known = self.entries.setdefault(name, entry)
+            if _are_parts_of_one(known, entry):
+                parts.setdefault(name, [known]).append(entry)
+            elif known is entry:
+                continue
             elif name not in homes:
                 other = self.shards[known.tiles[0].storage.file].file.name
                 raise FormatError(f"the tensor {name!r} is in both {other} and {shard.file.name}")
@@ -90,12 +88,19 @@ class Catalog:
         self.metadata = {**self.metadata, **shard.manifest.metadata, **self.metadata}
         self.tree = _merged(self.tree, shard.manifest.tree)
 
-    def _require_whole(self, entry: Entry) -> None:
-        if not _cover_exactly(entry.info.shape, tuple(tile.region or () for tile in entry.tiles)):
+    def _joined(self, parts: list[Entry]) -> Entry:
+        info = parts[0].info
+        whole = next((part for part in parts if part.tiles[0].region is None), None)
+        # Ranks that hold the same region are replicas, and one of them will do.
+        tiles = {
+            tile.region: tile for part in parts for tile in part.tiles if tile.region and all(tile.region)
+        }
+        if tiles if whole else not _cover_exactly(info.shape, tuple(tiles)):
             raise FormatError(
-                f"{self.name}: the parts of {entry.info.name!r} found here do not make up its shape"
-                f" {entry.info.shape}. Load the files of all the ranks that saved it together"
+                f"{self.name}: the parts of {info.name!r} found here do not make up its shape"
+                f" {info.shape}. Load the files of all the ranks that saved it together"
             )
+        return whole or Entry(info, tuple(tiles.values()) or parts[0].tiles)
 
     def _put_first(self, names: Iterable[str]) -> None:
         self.entries = {**{name: self.entries[name] for name in names}, **self.entries}
@@ -132,14 +137,22 @@ def tensor_names(tree: Any) -> dict[str, None]:
 
 def _are_parts_of_one(first: Entry, second: Entry) -> bool:
     alike = (first.info.dtype, first.info.shape) == (second.info.dtype, second.info.shape)
-    return alike and first.tiles[0].region is not None and second.tiles[0].region is not None
+    return alike and (first.tiles[0].region is not None or second.tiles[0].region is not None)
 
 
 @lru_cache(maxsize=256)
 def _cover_exactly(shape: tuple[int, ...], regions: tuple[tuple[range, ...], ...]) -> bool:
     if sum(math.prod(map(len, region)) for region in regions) != math.prod(shape):
         return False
-    return not any(all(map(positions_in, first, second)) for first, second in combinations(regions, 2))
+    # Regions can meet only where they do in the dimension that is cut the finest.
+    dim = max(range(len(shape)), key=lambda dim: len({region[dim] for region in regions}), default=0)
+    reaching: list[tuple[range, ...]] = []
+    for region in sorted(regions, key=lambda region: region[dim][0]):
+        reaching = [other for other in reaching if other[dim][-1] >= region[dim][0]]
+        if any(all(map(positions_in, region, other)) for other in reaching):
+            return False
+        reaching.append(region)
+    return True
 
 
 def _merged(first: Any, second: Any) -> Any:
