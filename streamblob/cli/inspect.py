@@ -73,9 +73,8 @@ def _print_table(tensors: Sequence[sb.TensorInfo]) -> None:
     widths = [min(_MAX_NAME_COLUMN, max(cell_len(row[column]) for row in rows)) for column in range(4)]
     for name, dtype, shape, size, notes in rows:
         padding = " " * (widths[0] - cell_len(name))
-        say(
-            f"{name}{padding}  {dtype:{widths[1]}}  {shape:{widths[2]}}  {size:>{widths[3]}}  {notes}".rstrip()
-        )
+        line = f"{name}{padding}  {dtype:{widths[1]}}  {shape:{widths[2]}}  {size:>{widths[3]}}  {notes}"
+        say(line.rstrip())
 
 
 def _row(info: sb.TensorInfo) -> tuple[str, ...]:

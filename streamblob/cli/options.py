@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
@@ -36,6 +37,12 @@ def source_of(arguments: Sequence[str]) -> Any:
             raise ValueError("- reads a checkpoint from standard input, which is a terminal")
         return sys.stdin.buffer
     return arguments[0] if len(arguments) == 1 else list(arguments)
+
+
+def device_of(argument: str) -> str:
+    if not re.fullmatch(r"cpu|pinned|saved|cuda(:\d+)?", argument):
+        raise ValueError(f"unknown device {argument!r}; use cpu, pinned, cuda, cuda:N or saved")
+    return argument
 
 
 def target_of(argument: str) -> Any:

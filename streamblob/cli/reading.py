@@ -31,7 +31,7 @@ def load(
         source = options.source_of(sources)
         with progress_bar("Loading") as progress:
             given: dict[str, Any] = {
-                "device": device,
+                "device": options.device_of(device),
                 "framework": framework,
                 "dtype": dtype,
                 "select": options.matcher(select),

@@ -64,6 +64,11 @@ class LocalFile(File):
             with self._reopened(os.O_RDONLY) as descriptor:
                 self._fill(descriptor, offset, list(views))
 
+    def require_unchanged(self) -> None:
+        # Without a kept descriptor, each read has looked already.
+        if self._kept is not None and _identity(os.fstat(self._kept)) != self._identity:
+            raise SourceError(f"{self.name}: changed while it was being read")
+
     def is_cold(self, offset: int, length: int) -> bool:
         if not self._may_bypass or length < _MIN_COLD_BYTES:
             return False
@@ -144,7 +149,8 @@ class SpooledFile(LocalFile):
         with os_errors(name):
             spool.flush()
         self._kept = spool.fileno()
-        self.size = os.fstat(self._kept).st_size
+        status = os.fstat(self._kept)
+        self.size, self._identity = status.st_size, _identity(status)
 
     def close(self) -> None:
         self._kept = None
