@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import mmap
 import os
+import platform
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -31,10 +33,18 @@ def gpu_index(device: str) -> int:
     return int(device.partition(":")[2] or 0)
 
 
-def free_gpu_memory(device: str) -> int:
-    cuda.require_gpu(gpu_index(device))
-    cuda.use_gpu(gpu_index(device))
-    return int(cuda.cupy().cuda.runtime.memGetInfo()[0])
+def describe_gpu(device: str) -> tuple[str, int]:
+    """Its name and its free bytes."""
+    index = gpu_index(device)
+    cuda.require_gpu(index)
+    cuda.use_gpu(index)
+    runtime = cuda.cupy().cuda.runtime
+    return runtime.getDeviceProperties(index)["name"].decode(), runtime.memGetInfo()[0]
+
+
+def processor_name() -> str:
+    named = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return named[1] if named else platform.machine()
 
 
 def reset_peak_memory() -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from .. import sync
 from ..api.bridge import Progress
 from ..pipeline.report import Report
-from .machine import available_memory, free_gpu_memory
+from .machine import available_memory, describe_gpu
 
 _SHARDS = 4
 _HOST_BYTES, _GPU_BYTES = 2 << 30, 8 * 10**9
@@ -47,13 +47,11 @@ def llama_shapes(nbytes: int) -> dict[str, tuple[int, ...]]:
     }
 
 
-def fitting_size(folder: str | os.PathLike[str], device: str = "cpu") -> int:
+def fitting_size(folder: str | os.PathLike[str], gpu_memory: int | None = None) -> int:
     """2 GiB for the host and 8 GB for a GPU, or less where memory or the disk of `folder` is short."""
+    wanted = _HOST_BYTES if gpu_memory is None else min(_GPU_BYTES, gpu_memory // 3)
     # Room for the file in the page cache and a loader that holds it twice; on disk, for the peers' formats.
-    limits = [available_memory() // 6, shutil.disk_usage(folder).free // 6]
-    if device.startswith("cuda"):
-        return min(_GPU_BYTES, free_gpu_memory(device) // 3, *limits)
-    return min(_HOST_BYTES, *limits)
+    return min(wanted, available_memory() // 6, shutil.disk_usage(folder).free // 6)
 
 
 def write_model(
@@ -65,7 +63,9 @@ def write_model(
 ) -> Report:
     """Save a model as safetensors shards with checksums. With no size, it is one that `device` can hold."""
     Path(folder).mkdir(parents=True, exist_ok=True)
-    shapes = llama_shapes(fitting_size(folder, device) if nbytes is None else nbytes)
+    if nbytes is None:
+        nbytes = fitting_size(folder, describe_gpu(device)[1] if device.startswith("cuda") else None)
+    shapes = llama_shapes(nbytes)
     sizes = [math.prod(shape) for shape in shapes.values()]
     # Every tensor is another window on one array, so a model takes the memory of its largest tensor.
     needed = max(sizes) + len(sizes)

@@ -1,0 +1,95 @@
+"""Says in words what holds a load back, and when a measurement was not what it claims to be."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from .contenders import OURS
+from .results import Results, Row
+from .task import Cache
+
+# A load this close to a limit is held back by it.
+_CLOSE = 0.8
+# The share of a file that may be in the page cache when it counts as cold, or missing when warm.
+_CACHE_TOLERANCE = 0.1
+_SMALL_BYTES, _SMALL_TENSOR_BYTES = 256 << 20, 64 << 10
+_STAGES = {
+    "open": "opening files",
+    "allocate": "allocating",
+    "read": "reading",
+    "checksum": "on checksums",
+    "copy": "copying",
+    "wait": "waiting for buffers and copies",
+}
+
+
+def bottleneck(results: Results, cache: Cache) -> str:
+    ours = results.measured(cache)[OURS]
+    ceilings = list(_ceilings(results, cache))
+    if not ceilings:
+        return f"No limit could be measured. {_where_time_goes(ours)}"
+    limit, cause = min(ceilings, key=lambda ceiling: ceiling[0].speed)
+    share = ours.speed / limit.speed
+    reaches = f"The verified load reaches {share:.0%} of the {limit.speed:.2f} GB/s of '{limit.label}'."
+    if share >= _CLOSE:
+        return f"Held back by {cause}. {reaches}"
+    model = results.model
+    if ours.second_speed and ours.second_speed >= _CLOSE * limit.speed:
+        own = "what only a first load pays, pinning and allocating"
+    elif model.nbytes < model.tensors * _SMALL_TENSOR_BYTES:
+        own = "the cost of each tensor, since they are small"
+    elif model.nbytes < _SMALL_BYTES:
+        own = "the fixed cost of a load, since the model is small"
+    else:
+        own = "streamblob itself, or by other work on this machine"
+    return f"Held back by {own}; the next limit is {cause}. {reaches} {_where_time_goes(ours)}"
+
+
+def _ceilings(results: Results, cache: Cache) -> Iterator[tuple[Row, str]]:
+    """The limits that this load is under, each with its cause."""
+    if cache == "cold" and (
+        readers := [row for row in results.measured(cache).values() if row.kind == "limit"]
+    ):
+        yield max(readers, key=lambda row: row.speed), "the storage"
+    warm = results.measured("warm")
+    if link := warm.get("limit-h2d"):
+        yield link, "the link to the GPU"
+    read, crc = warm.get("limit-read"), warm.get("limit-crc32")
+    both = warm.get("limit-fresh") or warm.get("limit-staged")
+    if read and crc and both and not (cache == "cold" and link):
+        costs = {"copying out of the page cache": 1 / read.speed, "CRC32": 1 / crc.speed}
+        if both.key == "limit-fresh":
+            costs["the first touch of new memory"] = 1 / both.speed - sum(costs.values())
+        cores = results.machine.cores
+        yield both, f"the CPU ({cores} core{'s' * (cores != 1)}), mostly {max(costs, key=costs.__getitem__)}"
+
+
+def _where_time_goes(row: Row) -> str:
+    stages: Counter[str] = Counter()
+    for run in row.runs:
+        stages.update(run.stages)
+    shares = [(stage, seconds / stages.total()) for stage, seconds in stages.most_common(3)]
+    parts = [f"{share:.0%} {_STAGES.get(stage, stage)}" for stage, share in shares if share >= 0.05]
+    return f"Its threads spend {', '.join(parts)}."
+
+
+def cache_warnings(results: Results) -> Iterator[str]:
+    for cache in results.caches:
+        shares = [run.cached for row in results.measured(cache).values() for run in row.runs]
+        known = [share for share in shares if share is not None]
+        if cache == "cold" and max(known, default=0) > _CACHE_TOLERANCE:
+            yield (
+                f"Eviction did not take: up to {max(known):.0%} of the files stayed in memory, so the cold"
+                " rows are not cold. Are they on tmpfs, or mapped by another process?"
+            )
+        elif cache == "cold" and len(known) < len(shares):
+            yield (
+                "This file system does not say what is cached, so eviction could not be confirmed."
+                " On tmpfs it does nothing, and the cold rows are not cold."
+            )
+        elif cache == "warm" and min(known, default=1) < 1 - _CACHE_TOLERANCE:
+            yield (
+                f"As little as {min(known):.0%} of the files stayed in the page cache, so the warm rows"
+                " are partly cold. Memory may be too small for the model and its files."
+            )

@@ -1,0 +1,71 @@
+"""Calls a function in a new Python process, which may crash or hang without taking this one along."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..errors import StreamBlobError
+
+T = TypeVar("T")
+
+_ANSWER = "answer.pickle"
+_MAX_REASON = 300
+
+
+class RunError(StreamBlobError):
+    """A run gave no result. The message is one line that says why."""
+
+
+class UnavailableError(RunError):
+    """This way of loading cannot be tried here."""
+
+
+def in_fresh_process(function: Callable[..., T], *args: Any, folder: Path, timeout: float) -> T:
+    """It runs in `folder`, so that a library's logs and core dumps land there."""
+    answer = folder / _ANSWER
+    answer.unlink(missing_ok=True)
+    try:
+        ended = subprocess.run(
+            [sys.executable, "-P", "-c", f"import {__name__}; {__name__}.serve()"],
+            input=pickle.dumps((function, args)),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            cwd=folder,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            timeout=timeout,
+        )
+    except subprocess.TimeoutExpired:
+        raise RunError(f"did not end within {timeout:.0f} s") from None
+    if not answer.exists():
+        status = ended.returncode
+        how = f"killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit {status}"
+        last_words = ended.stderr.decode(errors="replace").strip().splitlines()[-1:]
+        raise RunError(": ".join([how, *last_words])[:_MAX_REASON])
+    result: T | RunError = pickle.loads(answer.read_bytes())
+    if isinstance(result, RunError):
+        raise result
+    return result
+
+
+def serve() -> None:
+    answer = Path(_ANSWER).absolute()
+    function, args = pickle.load(sys.stdin.buffer)
+    try:
+        result = function(*args)
+    except RunError as error:
+        result = error
+    except StreamBlobError as error:
+        result = RunError(str(error))
+    except Exception as error:
+        result = RunError(" ".join(f"{type(error).__name__}: {error}".split())[:_MAX_REASON])
+    answer.with_suffix(".part").write_bytes(pickle.dumps(result))
+    answer.with_suffix(".part").rename(answer)
+    # Taking torch or CUDA down in good order is slow, and tells nothing.
+    os._exit(0)

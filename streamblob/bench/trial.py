@@ -1,0 +1,140 @@
+"""One timed run, in a process of its own. All that is not the load happens off the clock."""
+
+from __future__ import annotations
+
+import gc
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from ..api.weights import Weights
+from ..devices import cuda
+from ..pipeline.report import TIMELINE
+from ..tensors.dtypes import PACKED, dtype_name
+from ..tensors.memory import framework_of
+from . import limits, machine
+from .contenders import CONTENDERS
+from .fresh import RunError, UnavailableError
+from .results import Run, Span
+from .task import Cache, Task, Tensors
+
+# By name, a tensor's dtype, shape and the CRC32 of its values in C order.
+Digests = dict[str, tuple[str, tuple[int, ...], int]]
+
+_STAGING_ALLOWANCE = 256 << 20
+
+
+@dataclass
+class Outcome:
+    run: Run
+    digests: Digests
+    timeline: list[Span] = field(default_factory=list)
+
+
+def measure(key: str, task: Task, cache: Cache, traced: bool) -> Outcome:
+    contender = CONTENDERS[key]
+    is_load = contender.kind != "limit"
+    uses_torch = "torch" in contender.needs or (contender.kind == "streamblob" and task.framework == "torch")
+    synchronize = _start_framework(task, uses_torch)
+    function = contender.prepare(task)
+
+    def timed() -> tuple[Any, float]:
+        started = time.perf_counter()
+        result = function()
+        synchronize()
+        return result, time.perf_counter() - started
+
+    cached = _set_cache(task.files, cache)
+    nbytes = _STAGING_ALLOWANCE if task.on_gpu else sum(map(os.path.getsize, task.files))
+    # Twice over: some loaders hold the model twice, and a cold read fills the page cache too.
+    machine.warm_memory(min(2 * nbytes, machine.available_memory() // 3))
+    gc.collect()
+    laps: list[tuple[int, str, float, float]] = []
+    TIMELINE.set(laps if traced else None)
+    size_before, cpu_before, origin = machine.reset_peak_memory(), time.process_time(), time.perf_counter()
+    result, seconds = timed()
+    run = Run(seconds, time.process_time() - cpu_before, max(0, machine.peak_memory() - size_before), cached)
+    if not is_load:
+        return Outcome(run, {})
+
+    TIMELINE.set(None)
+    if isinstance(result, Weights):
+        run.stages = result.report.stages
+    if not task.on_gpu:
+        _refuse_mappings(result, task.files)
+    digests = _digests(result)
+    if task.on_gpu and cache == "warm":
+        del result
+        gc.collect()
+        synchronize()
+        result, run.second_seconds = timed()
+        if _digests(result) != digests:
+            raise RunError("its second load differs from its first")
+    timeline = [Span(thread, stage, start - origin, end - origin) for thread, stage, start, end in laps]
+    return Outcome(run, digests, timeline)
+
+
+def _start_framework(task: Task, uses_torch: bool) -> Callable[[], None]:
+    """Import it and start CUDA, as any program has before it loads. Returns a wait for the device."""
+    torch = import_module("torch") if uses_torch else None
+    if not task.on_gpu:
+        return lambda: None
+    index = machine.gpu_index(task.device)
+    cuda.use_gpu(index)
+    synchronize: Callable[[], None] = cuda.cupy().cuda.runtime.deviceSynchronize
+    if torch:
+        if not torch.cuda.is_available():
+            raise UnavailableError("needs a CUDA build of torch")
+        torch.cuda.set_device(index)
+        torch.empty(1, device=task.device)
+    synchronize()
+    return synchronize
+
+
+def _set_cache(files: list[str], cache: Cache) -> float | None:
+    """Returns the share of the files that the page cache then holds."""
+    if cache == "warm":
+        limits.read_files(files, 4)
+        return machine.cached_share(files)
+    machine.evict(files)
+    share = machine.cached_share(files)
+    # Asking brought a few pages in.
+    machine.evict(files)
+    return share
+
+
+def _refuse_mappings(tensors: Tensors, files: list[str]) -> None:
+    inodes = {str(os.stat(path).st_ino).encode() for path in files}
+    mappings = [line.split() for line in Path("/proc/self/maps").read_bytes().splitlines()]
+    spans = [range(*(int(end, 16) for end in each[0].split(b"-"))) for each in mappings if each[4] in inodes]
+    for tensor in tensors.values() if spans else ():
+        address = tensor.data_ptr() if framework_of(tensor) == "torch" else tensor.ctypes.data
+        if any(address in span for span in spans):
+            raise RunError("it only mapped the file, which is not a load")
+
+
+def _digests(tensors: Tensors) -> Digests:
+    digests = {}
+    for name, tensor in tensors.items():
+        # Only torch has names for the packed types; elsewhere they are bytes.
+        dtype = dtype_name(tensor.dtype)
+        digests[name] = ("uint8" if dtype in PACKED else dtype, tuple(tensor.shape), crc32(_bytes(tensor)))
+    return digests
+
+
+def _bytes(tensor: Any) -> memoryview:
+    if 0 in tensor.shape:
+        return memoryview(b"")
+    if framework_of(tensor) == "torch":
+        flat = tensor.detach().cpu().contiguous().reshape(-1)
+        tensor = flat.as_strided(flat.shape, (1,)).view(import_module("torch").uint8).numpy()
+    elif framework_of(tensor) == "cupy":
+        tensor = tensor.get()
+    return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data
