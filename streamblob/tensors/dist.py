@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
@@ -38,14 +38,18 @@ class DistTensorView:
         split: Sequence[Axes],
         layout: Literal["block", "cyclic"] = "block",
     ) -> None:
-        self.shape: Shape = tuple(shape)
+        self.shape: Shape = tuple(map(operator.index, shape))
         self.local_data = local_data
         self.layout = layout
         if layout not in ("block", "cyclic"):
             raise ValueError(f'layout must be "block" or "cyclic", not {layout!r}')
+        if min(self.shape, default=0) < 0:
+            raise ValueError(f"{self.shape} is not a possible shape")
         if len(grid) != len(coordinate) or any(not 0 <= c < n for c, n in zip(coordinate, grid, strict=True)):
             raise ValueError(f"the coordinate {tuple(coordinate)} is not on the grid {tuple(grid)}")
-        axes = [() if each is None else (each,) if isinstance(each, int) else tuple(each) for each in split]
+        axes = [
+            () if each is None else tuple(each) if isinstance(each, Iterable) else (each,) for each in split
+        ]
         used = [axis for each in axes for axis in each]
         if len(axes) > len(self.shape) or len(set(used) & set(range(len(grid)))) < len(used):
             raise ValueError(
@@ -68,17 +72,22 @@ class DistTensorView:
         grid: tuple[int, int],
         rank: int,
     ) -> DistTensorView:
-        """A matrix under a distribution such as `("MC", "MR")`, on a grid filled column by column."""
+        """A matrix under a distribution such as `("MC", "MR")`, on a grid filled column by column.
+
+        The first rule deals out the rows, the second the columns.
+        """
         if len(distribution) != 2 or not set(distribution) <= set(_ELEMENTAL):
             raise ValueError(f"a distribution is two of {', '.join(_ELEMENTAL)}, not {distribution!r}")
+        if len(grid) != 2 or min(grid) < 1 or not 0 <= rank < grid[0] * grid[1]:
+            raise ValueError(f"rank {rank} is not on the grid {tuple(grid)} of rows and columns")
         coordinate = (rank % grid[0], rank // grid[0])
         split = [_ELEMENTAL[rule] for rule in distribution]
         return cls(shape, local_data, grid=grid, coordinate=coordinate, split=split, layout="cyclic")
 
     @classmethod
-    def _of_block(cls, shape: Iterable[int], local_data: Any, offsets: Iterable[int]) -> DistTensorView:
+    def _of_region(cls, shape: Iterable[int], local_data: Any, region: Iterable[range]) -> DistTensorView:
         view = cls(shape, local_data, grid=(), coordinate=(), split=())
-        view._region = tuple(range(at, at + size) for at, size in zip(offsets, local_data.shape, strict=True))
+        view._region = tuple(region)
         return view
 
     @property
@@ -94,11 +103,16 @@ class DistTensorView:
         return f"<DistTensorView {self.local_shape} of {self.shape}, {self.layout}>"
 
 
+def chunk_of(held: range, position: int, count: int) -> range:
+    """One of `count` chunks, cut as `torch.chunk` does: all as long as the first, until none is left."""
+    length = -(-len(held) // count)
+    return held[position * length : (position + 1) * length]
+
+
 def _block(size: int, places: Sequence[tuple[int, int]]) -> range:
     held = range(size)
     for position, ranks in places:
-        chunk = math.ceil(len(held) / ranks)
-        held = held[position * chunk : (position + 1) * chunk]
+        held = chunk_of(held, position, ranks)
     return held
 
 

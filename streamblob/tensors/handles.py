@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from .blob import TensorBlob
 from .dist import DistTensorView
+from .dtensor import is_dtensor, share_of
 from .info import Shape
 from .memory import Memory, framework_of, memory_of
 from .view import TensorView
@@ -37,20 +38,13 @@ def is_tensor(value: Any) -> bool:
 
 def handle_of(value: Any) -> Handle:
     """Raises ValueError, with words that follow the value's name, for a DTensor that has no plain share."""
-    if isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
-        value = _share_of(value)
+    if is_dtensor(value):
+        value = share_of(value)
     if isinstance(value, DistTensorView):
+        if value.local_data is None:
+            raise ValueError("is a DistTensorView with no memory; set its local_data")
         return Handle(handle_of(value.local_data).local, (value.shape, value._region))
     return Handle(value.array if isinstance(value, TensorBlob) else value)
-
-
-def _share_of(dtensor: Any) -> DistTensorView:
-    if any(placement.is_partial() for placement in dtensor.placements):
-        raise ValueError("is a DTensor of partial sums; redistribute it first")
-    chunks = dtensor.__create_chunk_list__()
-    if len(chunks) != 1:
-        raise ValueError("is a DTensor whose share on this rank is not one block")
-    return DistTensorView._of_block(dtensor.shape, dtensor.detach().to_local(), chunks[0].offsets)
 
 
 def note_written(value: Any) -> None:

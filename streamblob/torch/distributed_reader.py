@@ -1,0 +1,155 @@
+"""The `StorageReader`."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import STORAGE_TYPES, Metadata, StorageMeta, TensorProperties
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
+from torch.futures import Future
+
+from .. import MismatchError, Part, SourceError, TensorInfo, Tuning, sync
+from ..api.ranks import save_id, saved_tree
+from ..tensors.dtensor import is_dtensor, share_of
+from ..tensors.serializers import rebuilt
+from ..tensors.tree import Ref, UniqueNames, map_leaves
+from .distributed_names import NUMPY_ARRAYS, WHOLE_VALUES, leaves, name_of
+
+
+class StorageReader(dcp.StorageReader):
+    """For `dcp.load`: each rank reads its own share, checked, whatever ranks saved it.
+
+    If the load fails on any rank, all raise `CheckpointException`.
+
+    Args:
+        path: a folder that `StorageWriter` saved, or any other source of `streamblob.load`, such as a
+            Hugging Face folder. `checkpoint_id` takes its place if given.
+        verify: as for `streamblob.load`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+        *,
+        verify: Literal["auto", "require", "off"] = "auto",
+        tuning: Tuning | None = None,
+        format: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._path = path
+        self._options: dict[str, Any] = {
+            "verify": verify,
+            "format": format,
+            "storage_options": storage_options,
+        }
+        self._tuning = tuning
+        self._checkpoint = sync.open(path, **self._options)
+        self._files = ExitStack()
+        self._leaves: dict[str, Any] = {}
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self._path = checkpoint_id or self._path
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return isinstance(checkpoint_id, str | os.PathLike)
+
+    # With **kwargs, DCP would retry after a failure and take this rank alone out of the collectives.
+    def read_metadata(self) -> Metadata:
+        """Read the headers. The files stay open for the load, which a later save thus cannot disturb."""
+        self._files.close()
+        self._checkpoint = checkpoint = self._files.enter_context(sync.open(self._path, **self._options))
+        whole = set(checkpoint.metadata.get(WHOLE_VALUES, ()))
+        described: dict[str, STORAGE_TYPES] = {}
+        paths, names = {}, UniqueNames()
+        self._leaves = {}
+        for path, leaf in leaves(saved_tree(checkpoint), whole):
+            name = names.claim(name_of(path))
+            self._leaves[name], paths[name] = leaf, path or (name,)
+            is_tensor = isinstance(leaf, Ref) and name not in whole
+            described[name] = (
+                _described(checkpoint.tensors[leaf.name]) if is_tensor else dcp.BytesStorageMetadata()
+            )
+        return Metadata(described, planner_data=paths, storage_meta=StorageMeta(save_id=save_id(checkpoint)))
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return replace(plan, storage_data=save_id(self._checkpoint))
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        if others := [rank for rank, plan in enumerate(plans) if plan.storage_data != plans[0].storage_data]:
+            raise SourceError(
+                f"rank 0 and rank {others[0]} opened different saves, so nothing was loaded."
+                " Was the checkpoint replaced meanwhile, or do the ranks have copies that differ?"
+            )
+        return plans
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        with self._files:
+            tensors = [item for item in plan.items if item.type is LoadItemType.TENSOR]
+            _require_blocks(tensors, planner)
+            # A planner with a commit of its own may lend out one buffer at a time.
+            in_place = type(planner).commit_tensor is dcp.DefaultLoadPlanner.commit_tensor
+            for items in [tensors] if in_place else [[item] for item in tensors]:
+                self._fill(items, planner)
+            for item in plan.items:
+                if item.type is LoadItemType.BYTE_IO:
+                    # A planner takes a value only as a pickle: this one is ours, of values decoded as data.
+                    pickled = io.BytesIO()
+                    torch.save(self._value(item.storage_index.fqn), pickled)
+                    pickled.seek(0)
+                    planner.load_bytes(item, pickled)
+        future: Future[None] = Future()
+        future.set_result(None)
+        return future
+
+    def _fill(self, items: list[ReadItem], planner: LoadPlanner) -> None:
+        names = UniqueNames()
+        targets, select = {}, {}
+        for item in items:
+            key = names.claim(item.dest_index.fqn)
+            index = (slice(at, at + n) for at, n in zip(item.storage_offsets, item.lengths, strict=True))
+            select[key] = Part(self._leaves[item.storage_index.fqn].name, tuple(index))
+            targets[key] = planner.resolve_tensor(item).detach()
+        self._checkpoint.load_into(targets, select=select, tuning=self._tuning)
+        for item, target in zip(items, targets.values(), strict=True):
+            planner.commit_tensor(item, target)
+
+    def _value(self, name: str) -> Any:
+        def filled(_: str, leaf: Any) -> Any:
+            if not isinstance(leaf, Ref):
+                return leaf
+            framework = "numpy" if leaf.name in self._checkpoint.metadata.get(NUMPY_ARRAYS, ()) else "torch"
+            return self._checkpoint.load(select=[leaf.name], framework=framework)[leaf.name]
+
+        return rebuilt(map_leaves(self._leaves[name], filled))
+
+
+def _described(info: TensorInfo) -> dcp.TensorStorageMetadata:
+    """As one chunk, however it was saved: the pipeline finds the parts that a slice needs."""
+    size = torch.Size(info.shape)
+    chunk = dcp.ChunkStorageMetadata(torch.Size([0] * info.ndim), size)
+    return dcp.TensorStorageMetadata(TensorProperties(getattr(torch, info.dtype, torch.uint8)), size, [chunk])
+
+
+def _require_blocks(items: list[ReadItem], planner: LoadPlanner) -> None:
+    """DCP takes every share for one block, and would fill a strided one with the wrong elements."""
+    for name in (item.dest_index.fqn for item in items):
+        target: Any = getattr(planner, "state_dict", {}).get(name)
+        if is_dtensor(target) and any(hasattr(each, "split_factor") for each in target.placements):
+            try:
+                if any(held.step != 1 for held in share_of(target).index):
+                    raise ValueError("is a DTensor whose share is not one block; use streamblob.load_into")
+            except ValueError as error:
+                raise MismatchError(f"{name!r} {error}") from None
