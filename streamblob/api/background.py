@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import logging
 import os
+import traceback
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
+from ..pipeline.destination import Destination
 from ..pipeline.report import Report
 from ..pipeline.tuning import Tuning
+from ..pipeline.workers import in_worker
+from ..storage.locate import locate
 from .bridge import Progress
-from .saving import save, snapshot
-from .sources import StorageOptions, Target
+from .jobs import Job
+from .saving import host_copy, save_to
+from .sources import InMemory, StorageOptions, Target
 
 
 @cache
@@ -41,18 +46,25 @@ def start_save(
 
     Saves run one at a time, in the order in which they were started, and the interpreter waits for
     them before it exits. Each holds its snapshot until it ends. `progress` is called on their thread.
+
+    Raises:
+        FormatError: the format cannot hold a value. Failures to write come through the future.
     """
-    job = save(
-        target,
-        snapshot(values, tuning=tuning).run_blocking(),
-        metadata=metadata,
+    destination = Destination(
+        locate(target, storage_options),
+        format_name=format,
         chunk_size=chunk_size,
         max_shard_size=max_shard_size,
         tuning=tuning,
-        progress=progress,
-        format=format,
-        storage_options=storage_options,
     )
+    origin = InMemory(values, "off", tuning)
+
+    async def checked_copy() -> Any:
+        await in_worker(destination.settle)
+        await in_worker(destination.lay_out, origin.values.items, origin.values.tree, metadata or {})
+        return await host_copy(origin, tuning)
+
+    job = save_to(destination, Job(checked_copy).run_blocking(), metadata, progress)
     future = _executor().submit(job.run_blocking)
     future.add_done_callback(_log_failure)
     return future
@@ -61,4 +73,6 @@ def start_save(
 def _log_failure(future: Future[Report]) -> None:
     # A training loop that never asks for the result must still hear that it has no checkpoint.
     if not future.cancelled() and (error := future.exception()):
-        logging.getLogger("streamblob").error("a background save failed: %s", error)
+        logging.getLogger("streamblob").error("a background save failed: %s", str(error))
+        # The frames would keep the snapshot alive for as long as the future.
+        traceback.clear_frames(error.__traceback__)

@@ -56,7 +56,8 @@ def seal(
 ) -> Job[Report]:
     """Write a table of checksums, `NAME.crc32`, beside each file that has none. No file is changed.
 
-    Files that have checksums are verified instead. The report's `written` lists the new tables.
+    Files that have checksums are verified instead. The report's `written` lists the new tables, and
+    its `unverified` the files that were taken on trust.
 
     Args:
         replace: trust the files as they are now, and outdate any table beside or inside them. The
@@ -84,6 +85,8 @@ def seal(
             written = []
             for each in unchecked:
                 known = digests.get(each.location.basename) or each.location.known_sha256()
+                if not known:
+                    meter.note_unverified([each.shard.file.name])
                 written.append(await sealing.seal(each, known, tuning, meter))
             for each in checked if replace else ():
                 if stale := each.location.table():

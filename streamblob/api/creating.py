@@ -116,6 +116,9 @@ class _Writer(Resource):
             tensors = [(item, values.memories[item.info.name]) for item in values.items]
             with os_errors(self._destination.location.name):
                 await write_tensors(writer, tensors, transfers, sizes, self._meter)
+                if self._destination.location.is_stream:
+                    # A reader at the other end may be waiting for this value.
+                    await in_worker(writer.file.flush)
         self._writer = writer
         self._contents.items += values.items
         self._contents.tree.update(values.tree)

@@ -11,7 +11,7 @@ import trio
 
 from ..devices.caller import Caller
 from ..devices.placement import Place, Placement
-from ..errors import FormatError, some_of
+from ..errors import FormatError, MismatchError, some_of
 from ..manifest import Contents, Item
 from ..pipeline.catalog import Catalog
 from ..pipeline.destination import Destination, Fill, Write
@@ -67,7 +67,6 @@ def save(
         FormatError: the format cannot hold a value. Nothing has been written.
         SourceError: writing failed. The target is as it was.
     """
-    meter = Meter()
     destination = Destination(
         locate(target, storage_options),
         format_name=format,
@@ -75,6 +74,13 @@ def save(
         max_shard_size=max_shard_size,
         tuning=tuning,
     )
+    return save_to(destination, values, metadata, progress)
+
+
+def save_to(
+    destination: Destination, values: Any, metadata: Mapping[str, Any] | None, progress: Progress | None
+) -> Job[Report]:
+    meter = Meter()
     taken = Values(values)
     caller = Caller.capture(taken.gpus)
     metadata = copy.deepcopy(dict(metadata or {}))
@@ -97,8 +103,17 @@ def snapshot(values: Any, *, tuning: Tuning | None = None) -> Job[Any]:
     Ties, layouts and the devices that `save` records are kept. torch tensors stay torch tensors, and
     all others become NumPy arrays.
     """
-    meter = Meter()
     origin = InMemory(values, "off", tuning)
+
+    async def work() -> Any:
+        return rebuilt(await host_copy(origin, tuning))
+
+    return Job(work)
+
+
+async def host_copy(origin: InMemory, tuning: Tuning | None) -> Any:
+    """The values with copies for their tensors, and placeholders for the types that have serializers."""
+    meter = Meter()
     taken = origin.values
     if shares := [item.info.name for item in taken.items if item.whole]:
         raise FormatError(
@@ -118,13 +133,12 @@ def snapshot(values: Any, *, tuning: Tuning | None = None) -> Job[Any]:
             note_origin(array, output.info)
             copies.update(dict.fromkeys(output.keys, array))
 
-    async def work() -> Any:
+    try:
         await origin.use(use, meter)
-        return rebuilt(
-            map_leaves(taken.tree, lambda _, leaf: copies[leaf.name] if isinstance(leaf, Ref) else leaf)
-        )
-
-    return Job(work, meter)
+        return map_leaves(taken.tree, lambda _, leaf: copies[leaf.name] if isinstance(leaf, Ref) else leaf)
+    finally:
+        # A cycle through these closures must not keep a whole model until the next collection.
+        copies.clear()
 
 
 def convert(
@@ -184,6 +198,10 @@ async def rewrite(
 ) -> list[str]:
     """Stream a catalog's tensors into a destination; return the names of the files written."""
     wanted = {each.key: each for each in await in_worker(wanted_from, catalog, choice)}
+    if choice is not None and not wanted:
+        raise MismatchError(
+            f"select matches none of the tensors of {catalog.name}: {some_of(catalog.entries)}"
+        )
     placement = Placement("cpu", None)
     tuning = destination.tuning
 
@@ -217,6 +235,15 @@ async def rewrite(
             else:
                 ties[tie] = Item(delivered_info(each, dtype))
         kept = {**destination.writer.adapt_metadata(catalog.metadata), **(metadata or {})}
-        return destination.lay_out(list(ties.values()), catalog.tree if choice is None else DROP, kept)
+        items = list(ties.values())
+        tensors_alone = destination.lay_out(items, DROP, kept)
+        if choice is not None or catalog.tree is DROP:
+            return tensors_alone
+        try:
+            return destination.lay_out(items, catalog.tree, kept)
+        except FormatError as error:
+            raise FormatError(
+                f"{error}. Or use select, which writes tensors and leaves the rest out"
+            ) from None
 
     return await destination.save(await in_worker(lay_out), fill, Caller(), meter)

@@ -15,7 +15,7 @@ from ..errors import FormatError, checksum_failure, some_of
 from ..manifest import Check, Contents, Entry, Item, Manifest, Storage
 from ..tensors.info import TensorInfo
 from . import table
-from .base import Format, Input, Writer, refuse_beyond_tensors
+from .base import SNIFF_BYTES, Format, Input, Writer, refuse_beyond_tensors
 
 # The limit of the safetensors package, so that what we write opens there.
 MAX_HEADER_BYTES = 100_000_000
@@ -53,11 +53,13 @@ _OUR_KEYS = (_TABLE_KEY, _SAVE_ID_KEY, _ADDED_KEY)
 # Found in the raw bytes, so that a header too damaged to parse is still called damaged.
 _TABLE_VALUE = re.compile(rb'"streamblob\.crc32"\s*:\s*"([^"]*)"')
 _OUR_OPENING = f'{{"{_METADATA}":{{"{_TABLE_KEY}":"{table.PREFIX}'.encode()
+_TABLE_AT = 8 + len(_OUR_OPENING) - len(table.PREFIX)
 
 
 def _recognises(head: bytes, source: Input) -> bool:
     # No text file has the zeros that end a header's length.
-    return head[8:].lstrip()[:1] == b"{" and (head[5:8] == bytes(3) or head[8:].startswith(_OUR_OPENING))
+    is_ours = head[9:].startswith(_OUR_OPENING[1:])
+    return is_ours or (head[8:].lstrip()[:1] == b"{" and head[5:8] == bytes(3))
 
 
 def _parse(source: Input) -> Manifest:
@@ -99,19 +101,37 @@ def _parse(source: Input) -> Manifest:
 
 def _read_header(source: Input, use_table: bool) -> bytes:
     length = int.from_bytes(source.read(0, 8), "little")
+    # A table in its usual place tells a damaged length from a cut file, and how long that was.
+    if use_table and (checks := _leading_table(source)):
+        if [check.length for check in checks.structure] != [8 + length]:
+            raise checksum_failure(source.name, 0, 8, hint=table.STALE_HINT)
+        if 8 + length > source.size:
+            source.need(checks.size)
     if length > MAX_HEADER_BYTES:
-        if use_table and source.read(8, min(len(_OUR_OPENING), source.size - 8)) == _OUR_OPENING:
-            raise checksum_failure(source.name, 0, 8)
         raise ValueError(f"a header of {length} bytes is over the limit of {MAX_HEADER_BYTES}")
     return source.read(0, 8 + length)
 
 
+def _leading_table(source: Input) -> table.Table | None:
+    """The table of a file that begins as ours do, unless it is cut short."""
+    opening = source.read(8, min(len(_OUR_OPENING), source.size - 8))
+    if len(opening) < len(_OUR_OPENING):
+        return None
+    # One wrong byte is damage, and must not make a file pass for one that never had a table.
+    wrong = sum(a != b for a, b in zip(opening, _OUR_OPENING, strict=True))
+    if wrong == 1:
+        raise checksum_failure(source.name, 8, 8 + len(opening))
+    text = bytearray(table.PREFIX.encode())
+    while not wrong and len(text) < MAX_HEADER_BYTES and (more := source.file.read(SNIFF_BYTES)):
+        last, quote, _ = more.partition(b'"')
+        text += last
+        if quote:
+            return table.decode(bytes(text), source.name, _TABLE_AT)
+    return None
+
+
 def _embedded_table(header: bytes, source: Input) -> table.Table | None:
-    found = _TABLE_VALUE.search(header)
-    if not found:
-        # One flipped bit can hide the key or the value's opening, but not both.
-        if header[8:].startswith(_OUR_OPENING[:20]) and table.PREFIX.encode() in header[:80]:
-            raise checksum_failure(source.name, 0, len(header))
+    if not (found := _TABLE_VALUE.search(header)):
         return None
     checks = table.decode(found[1], source.name, found.start(1))
     blanked = header[: found.start(1)] + b" " * len(found[1]) + header[found.end(1) :]
@@ -147,6 +167,10 @@ def _info(name: str, code: str, shape: list[int]) -> TensorInfo:
     return TensorInfo(name, "uint8", [*outer, last * bits // 8], quantization=code)
 
 
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+
 class _Writer(Writer):
     """Writes the header with a blank table, then the tensors, then goes back to fill the table in."""
 
@@ -163,8 +187,12 @@ class _Writer(Writer):
     def check(cls, contents: Contents) -> None:
         refuse_beyond_tensors(contents, "safetensors", _CODES)
         for key, value in contents.metadata.items():
-            if not isinstance(key, str) or not isinstance(value, str) or key in _OUR_KEYS:
-                raise FormatError(f"safetensors cannot hold the metadata {key!r}: it takes only text")
+            if not isinstance(key, str) or not isinstance(value, str):
+                raise FormatError(
+                    f"safetensors cannot hold the metadata {key!r}: make it text, or save a .sblob file"
+                )
+            if key in _OUR_KEYS:
+                raise FormatError(f"the metadata key {key!r} is streamblob's own; leave it out")
         for info in (item.info for item in contents.items):
             if info.name == _METADATA or (info.dtype == _DTYPES["F4"] and not info.shape):
                 raise FormatError(f"safetensors cannot hold {info.name!r}; a .sblob file can")
@@ -187,8 +215,9 @@ class _Writer(Writer):
     @classmethod
     def adapt_metadata(cls, metadata: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            str(key): value if isinstance(value, str) else json.dumps(value, default=repr)
+            str(key): value if isinstance(value, str) else json.dumps(value, default=_as_json)
             for key, value in metadata.items()
+            if key not in _OUR_KEYS
         }
 
     @classmethod
@@ -219,8 +248,10 @@ class _Writer(Writer):
             self._at += self.file.write(data)
 
     def finish(self) -> None:
-        self.file.seek(8 + len(_OUR_OPENING) - len(table.PREFIX))
+        end = self.file.tell()
+        self.file.seek(end - self._at + _TABLE_AT)
         self.file.write(table.encode(self._table).encode())
+        self.file.seek(end)
 
 
 FORMAT = Format("safetensors", (".safetensors", ".sft"), _parse, _recognises, _Writer)

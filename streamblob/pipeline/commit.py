@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
@@ -31,7 +31,8 @@ def new_file(location: Location, written: Format) -> Iterator[BinaryIO]:
                     check_cancelled()
                     file.write(data)
         file.flush()
-        # Before the commit: a crash between the two leaves an old file unsealed, never a new one refused.
+        check_cancelled()
+        # Last before the commit: a crash between them leaves an old file unsealed, never a new one refused.
         if outdated := location.table():
             outdated.remove()
 
@@ -61,39 +62,57 @@ class FolderSave:
             try:
                 yield
             except BaseException:
-                with suppress(SourceError):
-                    self._sweep()
+                with suppress(SourceError, FileNotFoundError):
+                    self._sweep(others=False)
                 raise
 
     def commit(self, listed: index.Index) -> str:
         """Make the shards the folder's checkpoint, remove the one before, and return the index's name."""
-        before = self._listed(self._index)
+        present = set(self.folder.listing() or [])
+        if lost := [name for name in listed.shards if name not in present]:
+            raise SourceError(
+                f"{self.folder.name}: the new shard {some_of(lost)} was removed before the save ended,"
+                " so the checkpoint there stays as it was"
+            )
+        try:
+            before = _shards_in(self._index)
+        except FormatError:
+            before = ()
         with self._index.create() as file:
             file.write(listed.encode())
         # transformers would prefer an unsharded file of the standard name to the new index.
-        replaced = {*(before.shards if before else ()), folders.unsharded_name(self._written)}
-        with suppress(SourceError):  # The save has happened; the next one clears what is left.
+        replaced = {*before, folders.unsharded_name(self._written)}
+        with suppress(SourceError, FileNotFoundError):  # It is saved; the next save clears what is left.
             self._sweep({name for name in replaced if self._written in registry.by_suffix(name)})
         return self._index.name
 
-    def _sweep(self, replaced: set[str] | None = None) -> None:
+    def _sweep(self, replaced: set[str] | None = None, *, others: bool = True) -> None:
+        """Remove the shards of this save, of dead `others` and those `replaced`, unless an index has them."""
         names = self.folder.listing() or []
         saves = {save_id for save_id in map(folders.save_id_of, names) if save_id}
         # Ask who is alive before reading the indexes: a save that ends in between is in one of them.
-        dead = {each for each in saves if each == self.save_id or not self.folder.is_claimed(each)}
+        dead = {
+            each for each in saves if each == self.save_id or (others and not self.folder.is_claimed(each))
+        }
         unwanted = {name for name in names if folders.save_id_of(name) in dead} | (replaced or set())
         for name in names if unwanted else ():
             if name.endswith(index.SUFFIX):
-                if (listed := self._listed(self.folder.child(name))) is None:
-                    return  # A damaged index can be mended, but not once its shards are gone.
-                unwanted -= set(listed.shards)
+                try:
+                    unwanted -= set(_shards_in(self.folder.child(name)))
+                except FormatError:
+                    if registry.by_suffix(name.removesuffix(index.SUFFIX)):
+                        return  # A damaged index can be mended, but not once its shards are gone.
         for name in names:
             if name.removesuffix(TABLE_SUFFIX) in unwanted:
                 self.folder.child(name).remove()
 
-    @staticmethod
-    def _listed(location: Location) -> index.Index | None:
-        try:
-            return index.decode(read_small(location), location.name)
-        except (FileNotFoundError, FormatError):
-            return None
+
+def _shards_in(location: Location) -> Sequence[str]:
+    """The files that an index lists, if there is one. Raises `FormatError` if it is anything else."""
+    try:
+        listed = index.decode(read_small(location), location.name)
+    except FileNotFoundError:
+        return ()
+    if listed is None:
+        raise FormatError(f"{location.name} is not an index of shards")
+    return listed.shards

@@ -12,7 +12,7 @@ from typing import Any
 from ..devices.caller import Caller
 from ..errors import FormatError
 from ..formats import folders, index, registry
-from ..formats.base import MAX_CHUNK_BYTES, Format, Writer
+from ..formats.base import MAX_CHUNK_BYTES, MAX_TENSORS, Format, Writer
 from ..manifest import Contents, Item
 from ..storage.base import Location
 from ..tensors.info import TensorInfo
@@ -87,7 +87,8 @@ class Destination:
         if self._shard_size and not self.is_folder:
             raise ValueError(f"max_shard_size needs a folder as its target, and {location.name} is one file")
 
-        if self._named or self.is_folder or location.is_stream:
+        has_format = len(suffixed) == 1 and suffixed[0].writer
+        if self._named or self.is_folder or (location.is_stream and not has_format):
             default = folders.DEFAULT_FORMAT if self.is_folder else registry.STREAM_FORMAT
             suffixed = [self._named or registry.by_name(default)]
         if len(suffixed) != 1 or suffixed[0].writer is None:
@@ -127,6 +128,8 @@ class Destination:
         files = [Contents(group, dict(metadata), DROP, save_id, self.chunk_size) for group in groups]
         files[0].tree = tree_worth_keeping(tree, items)
         for contents in files:
+            if (count := sum(1 + len(item.aliases) for item in contents.items)) > MAX_TENSORS:
+                raise FormatError(f"{count} tensors in one file are over the limit of {MAX_TENSORS}")
             self.writer.check(contents)
         return files
 

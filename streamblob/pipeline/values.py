@@ -17,7 +17,7 @@ from ..tensors import serializers
 from ..tensors.blob import TensorBlob
 from ..tensors.dtypes import PACKED
 from ..tensors.handles import handle_of, is_tensor
-from ..tensors.info import TensorInfo
+from ..tensors.info import MAX_RANK, TensorInfo
 from ..tensors.memory import Memory, framework_of
 from ..tensors.tree import DROP, Ref, UniqueNames, map_leaves
 from ..tensors.view import TensorView
@@ -61,6 +61,8 @@ class Values:
         try:
             handle = handle_of(value)
             self.memories[name] = memory = handle.memory()
+            if len(memory.shape) > MAX_RANK:
+                raise ValueError(f"has {len(memory.shape)} dimensions, over the limit of {MAX_RANK}")
         except ValueError as error:
             raise ValueError(f"{name!r} {error}") from None
         origin = _ORIGINS.get(id(handle.local))

@@ -6,6 +6,7 @@ which is how the next save tells a dead writer's leavings from a live writer's w
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import io
 import os
@@ -16,6 +17,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, BinaryIO
 
+from ..errors import SourceError
 from .local_file import os_errors
 
 if TYPE_CHECKING:
@@ -23,8 +25,7 @@ if TYPE_CHECKING:
 
 _LEAVING = re.compile(r"\.streamblob-[0-9a-f]{16,32}\.(tmp|claim)")
 _WRITEBACK_BYTES = 16 << 20
-# Listing a folder of thousands of shards for each of them would take quadratic time.
-_claimed_here: list[str] = []
+_SAVE_ID = re.compile(r"[0-9a-f]{32}")
 
 
 class _EagerFile(io.FileIO):
@@ -42,25 +43,43 @@ class _EagerFile(io.FileIO):
         return count
 
 
+class _DurableFile(io.BufferedWriter):
+    """Flushes all the way to the disk, where a full one may show only then."""
+
+    def flush(self) -> None:
+        super().flush()
+        os.fsync(self.fileno())
+
+
 @contextmanager
 def replacing(path: str, name: str) -> Iterator[BinaryIO]:
     """Write a file that takes the place of `path`, durably, only if the block ends well."""
-    folder = os.path.dirname(path)
+    folder, basename = os.path.split(path)
+    temporary = os.path.join(folder, f".streamblob-{secrets.token_hex(8)}.tmp")
     with os_errors(name):
-        _prepare(folder)
-        with _locked(folder, f"{secrets.token_hex(8)}.tmp") as (temporary, descriptor):
-            with suppress(FileNotFoundError):
-                os.fchmod(descriptor, stat.S_IMODE(os.stat(path).st_mode))
+        # A shard leaves the sweep to the holder of its claim. One for each would take quadratic time,
+        # and where locks are local to a node, a rank would take its peers for dead.
+        if not any(os.path.exists(_claim(folder, save_id)) for save_id in _SAVE_ID.findall(basename)):
+            _prepare(folder)
+        with _locked(temporary) as descriptor:
+            _inherit_mode(descriptor, path, name)
             raw = _EagerFile(descriptor, "w", closefd=False)
             try:
-                file = io.BufferedWriter(raw, 1 << 18)
+                file = _DurableFile(raw, 1 << 18)
                 yield file
                 file.flush()
             finally:
                 raw.close()
-            os.fsync(descriptor)
             os.replace(temporary, path)
         _sync_folder(folder)
+
+
+def _inherit_mode(descriptor: int, path: str, name: str) -> None:
+    with suppress(OSError):  # Nothing is there yet, or the file system has no modes.
+        mode = os.stat(path).st_mode
+        if not stat.S_ISREG(mode):
+            raise SourceError(f"{name} is a folder, pipe or device, which a saved file must not replace")
+        os.fchmod(descriptor, stat.S_IMODE(mode))
 
 
 def remove(path: str, name: str) -> None:
@@ -73,16 +92,16 @@ def remove(path: str, name: str) -> None:
 def claiming(folder: str, save_id: str, name: str) -> Iterator[None]:
     with os_errors(name):
         _prepare(folder)
-        with _locked(folder, f"{save_id}.claim"):
-            _claimed_here.append(os.path.normpath(folder))
-            try:
-                yield
-            finally:
-                _claimed_here.remove(os.path.normpath(folder))
+        with _locked(_claim(folder, save_id)):
+            yield
 
 
 def is_claimed(folder: str, save_id: str) -> bool:
-    return not _remove_if_dead(os.path.join(folder, f".streamblob-{save_id}.claim"))
+    return not _remove_if_dead(_claim(folder, save_id))
+
+
+def _claim(folder: str, save_id: str) -> str:
+    return os.path.join(folder, f".streamblob-{save_id}.claim")
 
 
 def _prepare(folder: str) -> None:
@@ -92,14 +111,13 @@ def _prepare(folder: str) -> None:
             _prepare(parent)
         os.makedirs(folder, exist_ok=True)
         _sync_folder(parent)
-    elif os.path.normpath(folder) not in _claimed_here:
+    else:
         for leaving in filter(_LEAVING.fullmatch, os.listdir(folder)):
             _remove_if_dead(os.path.join(folder, leaving))
 
 
 @contextmanager
-def _locked(folder: str, ending: str) -> Iterator[tuple[str, int]]:
-    path = os.path.join(folder, f".streamblob-{ending}")
+def _locked(path: str) -> Iterator[int]:
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         with suppress(OSError):  # Some network file systems have no locks.
@@ -109,7 +127,7 @@ def _locked(folder: str, ending: str) -> Iterator[tuple[str, int]]:
             break
         os.close(descriptor)
     try:
-        yield path, descriptor
+        yield descriptor
     finally:
         with suppress(FileNotFoundError):
             os.unlink(path)
@@ -119,8 +137,9 @@ def _locked(folder: str, ending: str) -> Iterator[tuple[str, int]]:
 def _remove_if_dead(path: str) -> bool:
     """Remove a temporary file unless its writer may be alive; return whether it is gone."""
     try:
-        with open(path, "r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # A shared lock needs no right to write, and two sweeps do not take each other for the writer.
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             os.unlink(path)
     except OSError as error:
         return isinstance(error, FileNotFoundError)
@@ -131,5 +150,9 @@ def _sync_folder(folder: str) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
     finally:
         os.close(descriptor)

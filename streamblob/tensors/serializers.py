@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
+from . import standard_types
 from .tree import Placeholder
 
 T = TypeVar("T")
@@ -37,46 +40,27 @@ def register_serializer(
 
 
 def encoded(value: Any) -> Placeholder | None:
-    """The stand-in for a value of a registered type, or of one of torch's plain types."""
+    """The stand-in for a value of a registered or a standard type."""
     kind = type(value)
     if kind in _ENCODERS:
         name, encode = _ENCODERS[kind]
         return Placeholder(name, state=encode(value))
-    if kind.__module__.partition(".")[0] == "torch":
-        if kind.__name__ in ("dtype", "device"):
-            return Placeholder(f"torch.{kind.__name__}", state=str(value).removeprefix("torch."))
-        if kind.__name__ == "Size":
-            return Placeholder("torch.Size", state=list(value))
-        if kind.__name__ == "TorchVersion":
-            return Placeholder("torch.TorchVersion", state=str(value))
-    return None
+    return None if kind in _PLAIN or kind is np.ndarray else standard_types.stand_in(value)
 
 
 def rebuilt(node: Any) -> Any:
-    """Replace the placeholders whose names are registered, innermost first. Dicts change in place."""
+    """Replace the placeholders whose types are known, innermost first."""
     if isinstance(node, dict):
-        node.update({key: new for key, child in node.items() if (new := rebuilt(child)) is not child})
-    elif type(node) in (list, tuple):
+        pairs = [(rebuilt(key), rebuilt(child)) for key, child in node.items()]
+        node = copy.copy(node)
+        node.clear()
+        for key, child in pairs:
+            node[key] = child
+    elif type(node) in (list, tuple, set, frozenset):
         return type(node)(map(rebuilt, node))
     elif isinstance(node, Placeholder):
-        inert = Placeholder(node.name, rebuilt(node.args), rebuilt(node.state))
-        return _DECODERS[node.name](inert.state) if node.name in _DECODERS else _torch_value(inert)
+        state = rebuilt(node.state)
+        if node.name in _DECODERS:
+            return _DECODERS[node.name](state)
+        return standard_types.restored(Placeholder(node.name, rebuilt(node.args), state))
     return node
-
-
-def _torch_value(inert: Placeholder) -> Any:
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return inert
-    builders: Mapping[str, Callable[[Any], Any]] = {
-        "torch.dtype": lambda name: {str(v): v for v in vars(torch).values() if type(v) is torch.dtype}[
-            f"torch.{name}"
-        ],
-        "torch.device": torch.device,
-        "torch.Size": torch.Size,
-        "torch.TorchVersion": torch.torch_version.TorchVersion,
-    }
-    try:
-        return builders[inert.name](inert.state)
-    except (KeyError, RuntimeError, TypeError, ValueError):
-        return inert

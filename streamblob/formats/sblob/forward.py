@@ -28,23 +28,25 @@ class _ForwardReader:
         self._data = bytearray()
         self._start = 0
         self._at = 0
+        self._size = 0
         self._ready = Manifest([], checked=verify)
         self._ready_end = 0
 
     def read(self) -> Iterator[Segment]:
         yield from self._advance(PREAMBLE_BYTES)
-        Preamble.unpack(bytes(self._data[:PREAMBLE_BYTES]), self._name)
+        preamble = Preamble.unpack(bytes(self._data[:PREAMBLE_BYTES]), self._name)
+        self._size = preamble.size
         seen = []
         while (head := (yield from self._record(Kind.TENSOR, Kind.INDEX))).kind == Kind.TENSOR:
             seen.append((yield from self._tensor(head)))
         index = json.loads(self._payload(head))
         end = self._payload((yield from self._record(Kind.END)))
-        if int.from_bytes(end, "little") != head.position or seen != [t["records"] for t in index["tensors"]]:
+        if int.from_bytes(end, "little") != head.position or seen != index["tensors"]:
             raise checksum_failure(self._name, 0, self._at, hint="The index does not list these records.")
         add_values(self._ready, index)
         yield Segment(self._start, self._data, self._ready)
 
-    def _tensor(self, head: Head) -> Generator[Segment, None, list[int]]:
+    def _tensor(self, head: Head) -> Generator[Segment, None, dict[str, Any]]:
         described = json.loads(self._payload(head))
         info = stored_info(described)
         records = [head.length, head.crc]
@@ -54,7 +56,7 @@ class _ForwardReader:
             records += [chunk.length, chunk.crc]
             missing -= chunk.length
         self._ready_end = add_tensor(self._ready, described, records, head.position)
-        return records
+        return {**described, "records": records}
 
     def _record(
         self, *kinds: Kind, most: int = MAX_PAYLOAD_BYTES, tensor: str | None = None
@@ -85,5 +87,5 @@ class _ForwardReader:
                 del segment
             more = self._stream.read1(_READ_BYTES)
             if not more:
-                raise cut_short(self._name, received, self._at)
+                raise cut_short(self._name, received, max(self._at, self._size))
             self._data += more

@@ -32,13 +32,15 @@ def parse(source: Input) -> Manifest:
         raise ValueError(f"it was saved with {preamble.size} bytes and has {source.size}")
     index_at, index = _read_index(source, size_is_known=bool(preamble.size))
 
-    manifest = Manifest([], checked=source.verify, save_id=preamble.save_id)
+    manifest = Manifest([], checked=source.verify, save_id=preamble.save_id or None)
     at = PREAMBLE_BYTES
     for described in index["tensors"]:
         start, at = at, add_tensor(manifest, described, described["records"], at)
         if len(described["records"]) == 2 and source.verify:
             # An empty tensor gives a load no reason to read its record.
-            checked_payload(source.read(start, at - start), Kind.TENSOR, start, source.name)
+            checked_payload(
+                source.read(start, at - start), Kind.TENSOR, start, source.name, described["names"]
+            )
     if at != index_at:
         raise ValueError(f"its records end at byte {at} and its index starts at {index_at}")
     add_values(manifest, index)
@@ -71,6 +73,8 @@ def add_tensor(manifest: Manifest, described: Any, records: list[int], at: int) 
     """Add the tensor whose records, as lengths and CRCs in turn, start at `at`; return their end."""
     if not records or set(map(type, records)) != {int} or min(records) < 0:
         raise ValueError(f"the records listed for byte {at} are malformed")
+    if type(described["names"]) is not list:
+        raise ValueError(f"the names listed for byte {at} are malformed")
     extents: list[Extent] = []
     place = 0
     # The first check takes in the tensor's own record, so that a load reads every byte.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -32,6 +33,8 @@ class Kind(IntEnum):
 
 
 class Preamble(NamedTuple):
+    """`size` is 0 if the writer could not go back to fill it in. Only shards have a `save_id`."""
+
     size: int
     save_id: str
 
@@ -48,7 +51,7 @@ class Preamble(NamedTuple):
             raise checksum_failure(name, 0, PREAMBLE_BYTES)
         if version != VERSION:
             raise FormatError(f"{name}: .sblob version {version} needs a newer streamblob")
-        return cls(size, save_id.hex())
+        return cls(size, save_id.hex() if any(save_id) else "")
 
 
 class Head(NamedTuple):
@@ -77,11 +80,13 @@ def whole_record_crc(crc: int, length: int) -> int:
     return crc32_combine(crc32(crc.to_bytes(4, "little")), crc, HEAD_BYTES - 4 + length)
 
 
-def checked_payload(record: bytes | bytearray, kind: Kind, position: int, name: str) -> bytes:
+def checked_payload(
+    record: bytes | bytearray, kind: Kind, position: int, name: str, tensors: Sequence[str] = ()
+) -> bytes:
     """The payload of the record that should be of this kind and stand at this position."""
     payload = bytes(record[HEAD_BYTES:])
     if len(record) < HEAD_BYTES or Head.unpack(record) != Head.of(
         kind, position, len(payload), crc32(payload)
     ):
-        raise checksum_failure(name, position, position + len(record))
+        raise checksum_failure(name, position, position + len(record), tensors=tensors)
     return payload

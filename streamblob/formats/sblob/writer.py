@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
-import secrets
+from collections.abc import Mapping
 from typing import Any, BinaryIO
 
+import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from ...errors import FormatError
@@ -23,13 +24,21 @@ class SblobWriter(Writer):
 
     def __init__(self, file: BinaryIO, contents: Contents) -> None:
         super().__init__(file, contents)
-        self._save_id = contents.save_id or secrets.token_hex(16)
         self._tensors: list[dict[str, Any]] = []
-        self._at = file.write(Preamble(0, self._save_id).pack())
+        self._at = file.write(Preamble(0, contents.save_id).pack())
 
     @classmethod
     def check(cls, contents: Contents) -> None:
-        _index(contents, [])
+        # Each record adds its length and its CRC to the index, with their commas.
+        chunk_size = contents.chunk_size or cls.default_chunk_size
+        records = sum(-(-item.info.nbytes // chunk_size) for item in contents.items)
+        _limit_index(len(_index(contents, [])) + records * (len(str(chunk_size)) + 12))
+
+    @classmethod
+    def adapt_metadata(cls, metadata: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            key: each.tolist() if isinstance(each, np.ndarray) else each for key, each in metadata.items()
+        }
 
     def write(self, item: Item, start: int, data: memoryview, crc: int) -> None:
         if start == 0:
@@ -45,8 +54,10 @@ class SblobWriter(Writer):
         self._record(Kind.END, index_at, crc32(index_at))
         if self.file.seekable():
             # Lets the error for a cut file say how long it was.
-            self.file.seek(0)
-            self.file.write(Preamble(self._at, self._save_id).pack())
+            end = self.file.tell()
+            self.file.seek(end - self._at)
+            self.file.write(Preamble(self._at, self.contents.save_id).pack())
+            self.file.seek(end)
 
     def _json_record(self, kind: Kind, text: bytes) -> list[int]:
         return self._record(kind, text, crc32(text))
@@ -83,16 +94,20 @@ def _describe(item: Item) -> dict[str, Any]:
 
 
 def _index(contents: Contents, tensors: list[dict[str, Any]]) -> bytes:
-    index = {"tensors": tensors, "metadata": values.encode(contents.metadata)}
+    index = {"tensors": tensors, "metadata": values.encode_metadata(contents.metadata)}
     if contents.tree is not DROP:
         index["tree"] = values.encode(contents.tree)
     text = _json(index)
-    if len(text) > MAX_PAYLOAD_BYTES:
+    _limit_index(len(text))
+    return text
+
+
+def _limit_index(length: int) -> None:
+    if length > MAX_PAYLOAD_BYTES:
         raise FormatError(
-            f"a .sblob index of {len(text)} bytes is over the limit of {MAX_PAYLOAD_BYTES};"
+            f"a .sblob index of {length} bytes is over the limit of {MAX_PAYLOAD_BYTES};"
             " store large bytes values as uint8 tensors, or use a larger chunk_size"
         )
-    return text
 
 
 def _json(value: Any) -> bytes:
