@@ -8,6 +8,7 @@ import typer
 
 import streamblob
 
+from .bench import bench
 from .inspect import inspect
 from .reading import load, verify
 from .writing import convert, seal
@@ -19,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (load, inspect, verify, seal, convert):
+for command in (load, inspect, verify, seal, convert, bench):
     app.command()(command)
 
 

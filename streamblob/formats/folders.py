@@ -11,7 +11,7 @@ from .base import Format
 
 DEFAULT_FORMAT = "safetensors"
 # By convention these are one model in several formats, so the first that is present wins.
-_STANDARD_NAMES = [
+STANDARD_NAMES = [
     name + ending
     for stem in ("model", "diffusion_pytorch_model", "pytorch_model")
     for name in (f"{stem}.sblob", f"{stem}.safetensors", f"{stem}.bin")
@@ -38,7 +38,7 @@ def choose(names: Sequence[str], folder: str, format_name: str | None = None) ->
         return fits and not _NOT_WEIGHTS.match(name) and not save_id_of(name)
 
     weights = [name for name in names if is_weights(name)]
-    for name in _STANDARD_NAMES:
+    for name in STANDARD_NAMES:
         if name in weights:
             return [name]
     indexes = [name for name in weights if name.endswith(index.SUFFIX)]
@@ -85,5 +85,5 @@ def save_id_of(name: str) -> str | None:
 def shadows(names: Sequence[str], written: Format) -> list[str]:
     """The files among `names` that a load would prefer to a new save in this format."""
     ours = index_name(written)
-    ahead = _STANDARD_NAMES[: _STANDARD_NAMES.index(ours)] if ours in _STANDARD_NAMES else _STANDARD_NAMES
+    ahead = STANDARD_NAMES[: STANDARD_NAMES.index(ours)] if ours in STANDARD_NAMES else STANDARD_NAMES
     return [name for name in ahead if name in names]

@@ -54,6 +54,8 @@ class Reader:
                 for read in run:
                     check_cancelled()
                     self._perform(read, cold)
+                if not shard.manifest.checked:
+                    shard.file.require_unchanged()
         finally:
             if self._scratch:
                 self._lane.scratch.give_back(self._scratch)
