@@ -36,7 +36,8 @@ def allocate(info: TensorInfo, place: Place, caller: Caller) -> Memory:
             )
             address = array.__array_interface__["data"][0]
     except (MemoryError, RuntimeError) as error:
-        if place.gpu is not None and not cuda.is_out_of_memory(error):
+        # On the host, torch says that it is out of memory with a plain RuntimeError.
+        if (place.gpu is not None or cuda.is_cuda_error(error)) and not cuda.is_out_of_memory(error):
             raise DeviceError(f"could not allocate {info.name!r} on {place.device}: {error}") from error
         raise DeviceError(
             f"{place.device} is out of memory at {info.name!r} ({info.nbytes} bytes). Free some, or load"

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from ..tensors.blob import TensorBlob
 from ..tensors.info import TensorInfo
 from ..tensors.memory import Memory, framework_of
-from . import cuda
 from .allocate import allocate
 from .caller import Caller
 from .placement import Place, Placement, require_dtype
-from .transfers import BY_ADDRESS, TO_GPU, TO_HOST, Transfers
+from .transfers import TO_GPU, TO_HOST, WITHIN_GPU, Transfers
 
 
 class LoadedBlob(TensorBlob):
@@ -33,25 +34,26 @@ class LoadedBlob(TensorBlob):
         source = self._memory
         if place.device == "cpu" and source.gpu is None:
             return LoadedBlob(self.info, self._copy(place, placement.caller), place.device)
-        # This is the caller's own thread, which must end on the GPU that it began on.
-        began_on = cuda.cupy().cuda.runtime.getDevice()
-        try:
-            return LoadedBlob(self.info, self._copy(place, Caller.capture(None)), place.device)
-        finally:
-            cuda.use_gpu(began_on)
+        caller = Caller.capture(None, place.framework)
+        # On another thread, so that the caller's current GPU need not be switched and switched back.
+        with ThreadPoolExecutor(1, "streamblob") as thread:
+            copying = thread.submit(self._copy, place, caller)
+        return LoadedBlob(self.info, copying.result(), place.device)
 
     def _copy(self, place: Place, caller: Caller) -> Memory:
         source = self._memory
         target = allocate(self.info, place, caller)
-        gpu = target.gpu if source.gpu is None else source.gpu
+        gpu = source.gpu if target.gpu is None else target.gpu
         if gpu is None:
             np.copyto(np.asarray(target.host_bytes()), np.asarray(source.host_bytes()))
         elif self.nbytes:
             transfers = Transfers(caller, buffer_size=0, buffers=0, workers=0, streams=1)
             transfers.wait_for_caller([source.gpu, target.gpu])
-            kind = TO_GPU if source.gpu is None else TO_HOST if target.gpu is None else BY_ADDRESS
             with transfers.lane() as lane:
-                if target.gpu is not None and target.gpu != gpu:
-                    transfers.streams(target.gpu)[0].synchronize()
-                lane.start_copy(gpu, target.address, source.address, self.nbytes, kind)
+                if source.gpu is None or source.gpu == gpu:
+                    kind = TO_GPU if source.gpu is None else TO_HOST if target.gpu is None else WITHIN_GPU
+                    lane.start_copy(gpu, target.address, source.address, self.nbytes, kind)
+                else:
+                    transfers.streams(source.gpu)[0].synchronize()
+                    lane.start_peer_copy(target, source, self.nbytes)
         return target

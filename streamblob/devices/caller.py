@@ -6,10 +6,21 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import DeviceError
 from . import cuda
+
+_PER_THREAD_STREAM = 2
+
+
+class _ForeignStream(NamedTuple):
+    """CUDA's stream protocol, which the streams of older torch releases lack."""
+
+    pointer: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.pointer
 
 
 @dataclass
@@ -25,7 +36,7 @@ class Caller:
     torch_streams: dict[int, Any] = field(default_factory=dict)
 
     @classmethod
-    def capture(cls, gpus: Iterable[int] | None) -> Caller:
+    def capture(cls, gpus: Iterable[int] | None, framework: str | None = None) -> Caller:
         """`gpus` are those that the call will touch, or None for any. With none, CUDA is left alone."""
         torch = sys.modules.get("torch")
         # Another thread may be halfway through importing it.
@@ -49,7 +60,9 @@ class Caller:
             caller.torch_streams = {
                 gpu: torch.cuda.current_stream(gpu) for gpu in among(torch.cuda.device_count())
             }
-            caller.current_gpu = torch.cuda.current_device() or caller.current_gpu
+            # The two can differ: torch puts off switching to a GPU that has no context yet.
+            if framework == "torch" or not caller.cupy_streams:
+                caller.current_gpu = torch.cuda.current_device()
         return caller
 
     def cupy_stream(self, gpu: int) -> Any:
@@ -57,6 +70,10 @@ class Caller:
 
     def streams(self, gpu: int) -> list[Any]:
         """Every stream on which the caller may have queued work, as CuPy streams."""
-        streams = cuda.cupy().cuda.Stream
-        of_torch = self.torch_streams.get(gpu)
-        return [self.cupy_stream(gpu), *([streams.from_external(of_torch)] if of_torch else [])]
+        stream_type = cuda.cupy().cuda.Stream
+        streams = [self.cupy_stream(gpu)]
+        if of_torch := self.torch_streams.get(gpu):
+            streams.append(stream_type.from_external(_ForeignStream(of_torch.cuda_stream)))
+        # In a worker, the per-thread handle names the worker's stream. The null stream follows them all.
+        streams = [stream_type.null if stream.ptr == _PER_THREAD_STREAM else stream for stream in streams]
+        return list({stream.ptr: stream for stream in streams}.values())

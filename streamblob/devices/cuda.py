@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -23,7 +22,7 @@ def cupy() -> Any:
     except ImportError as error:
         raise DeviceError(
             'GPU and pinned memory need CuPy: pip install "streamblob[cuda12]" or "streamblob[cuda13]",'
-            ' whichever CUDA version nvidia-smi shows; or use device="cpu"'
+            f' whichever CUDA version nvidia-smi shows; or use device="cpu" ({error})'
         ) from error
     return cupy
 
@@ -53,12 +52,14 @@ def use_gpu(index: int) -> None:
     It is not switched back, because switching to GPU 0 would start a context there, and cost its
     memory, in every rank of a job.
     """
-    cupy().cuda.Device(index).use()
+    runtime = cupy().cuda.runtime
+    if runtime.getDevice() != index:
+        runtime.setDevice(index)
 
 
 def is_cuda_error(error: BaseException) -> bool:
-    module = sys.modules.get("cupy")
-    return module is not None and isinstance(error, module.cuda.runtime.CUDARuntimeError)
+    # By name, because CuPy may be absent, or halfway through its import on another thread.
+    return type(error).__name__ == "CUDARuntimeError"
 
 
 def is_out_of_memory(error: BaseException) -> bool:

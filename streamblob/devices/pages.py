@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import sys
 from functools import cache
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 HUGE_PAGE = 2 << 20
+_MADV_WIPEONFORK = 18
 
 
 @cache
@@ -26,6 +28,16 @@ def advise_huge_pages(address: int, nbytes: int) -> None:
     length = (address + nbytes - start) // HUGE_PAGE * HUGE_PAGE
     if length > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
         _madvise()(start, length, mmap.MADV_HUGEPAGE)
+
+
+def withhold_from_children(address: int, nbytes: int) -> None:
+    """Give a forked child zeros in place of these pages.
+
+    Otherwise a fork must copy them if they are pinned or, on older kernels, shares them until this
+    process's next write moves it to pages that the GPU does not read.
+    """
+    if sys.platform == "linux":
+        _madvise()(address, nbytes, _MADV_WIPEONFORK)
 
 
 def aligned_bytes(nbytes: int) -> NDArray[np.uint8]:

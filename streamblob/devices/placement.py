@@ -41,7 +41,7 @@ class Placement:
             raise ValueError(f"framework={framework!r} cannot hold tensors on device={self._fixed!r}")
         self._framework = framework
         self._places: dict[str, Place] = {}
-        self.caller = Caller.capture([] if self._fixed.startswith("cpu") else None)
+        self.caller = Caller.capture([] if self._fixed.startswith("cpu") else None, framework)
 
     def prepare(self) -> None:
         """Fail now, before anything is read, if the one device asked for is not there."""
@@ -75,6 +75,11 @@ class Placement:
 
 def require_dtype(info: TensorInfo, place: Place) -> None:
     """Refuse a type that the framework lacks, rather than deliver integers in disguise."""
+    if info.dtype.startswith("void") and place.framework != "numpy":
+        raise MismatchError(
+            f"{info.name!r} holds bits whose type the file does not record; load it with NumPy and view"
+            " it as ml_dtypes.bfloat16 or an fp8 type"
+        )
     if place.framework == "torch":
         import torch
 

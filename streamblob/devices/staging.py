@@ -9,10 +9,12 @@ from typing import Any
 
 from ..cancellation import POLL_SECONDS, check_cancelled
 from . import cuda
-from .pages import aligned_bytes
+from .pages import aligned_bytes, withhold_from_children
 
 # Pinning 512 MiB takes as long as loading 8 GB, so this much stays pinned for the next call.
 KEPT_PINNED_BYTES = 128 << 20
+# What a pool can count on, whatever the other has made. A save's workers need one each to take turns.
+_OWN_BUFFERS = 4
 
 
 class Buffer:
@@ -30,6 +32,7 @@ class Buffer:
         # Registering huge pages takes half the time of cudaHostAlloc, and a refusal leaves usable memory.
         runtime = cuda.cupy().cuda.runtime
         cuda.use_gpu(gpu)
+        withhold_from_children(self.address, len(self.view))
         try:
             runtime.hostRegister(self.address, len(self.view), cuda.PORTABLE)
             self.pinned_on = gpu
@@ -48,6 +51,11 @@ class Buffer:
             self._events[gpu] = cuda.cupy().cuda.Event(block=True, disable_timing=True)
         self._events[gpu].record(stream)
         self._pending.append(self._events[gpu])
+
+    def drop_events(self) -> None:
+        """An event that outlived its call would be destroyed in each forked child, where CUDA fails."""
+        self._events.clear()
+        self._pending.clear()
 
     @property
     def is_free(self) -> bool:
@@ -78,6 +86,8 @@ class _Kept:
             return found
 
     def keep(self, buffers: list[Buffer]) -> None:
+        for buffer in buffers:
+            buffer.drop_events()
         surplus = []
         with self.lock:
             self.buffers.extend(buffers)
@@ -96,23 +106,18 @@ os.register_at_fork(after_in_child=KEPT.forget)
 class Pool:
     """At most `count` buffers for one call. Each is made when first needed, so pinning overlaps reads."""
 
-    def __init__(self, size: int, count: int) -> None:
+    def __init__(self, size: int, count: int, allowance: threading.Semaphore) -> None:
         self.size = size
-        self._unmade = count
+        self._count = count
+        self._made = 0
+        self._allowance = allowance
         self._returned: deque[Buffer] = deque()
         self._changed = threading.Condition(threading.Lock())
 
     def take(self, pin_for: int | None = None) -> Buffer:
         """A buffer that no copy is using. All takers from one pool pin, or none does."""
         with self._changed:
-            while not self._returned and not self._unmade:
-                self._changed.wait(POLL_SECONDS)
-                check_cancelled()
-            if self._returned and (not self._unmade or self._returned[0].is_free):
-                buffer = self._returned.popleft()
-            else:
-                buffer = None
-                self._unmade -= 1
+            buffer = self._oldest_or_room()
         if buffer is None:
             return self._make(pin_for)
         try:
@@ -121,6 +126,18 @@ class Pool:
             self.give_back(buffer)
             raise
         return buffer
+
+    def _oldest_or_room(self) -> Buffer | None:
+        """The buffer that came back first; or None, if it is still busy and another may be made."""
+        while True:
+            may_grow = self._made < self._count and not (self._returned and self._returned[0].is_free)
+            if may_grow and (self._made < _OWN_BUFFERS or self._allowance.acquire(blocking=False)):
+                self._made += 1
+                return None
+            if self._returned:
+                return self._returned.popleft()
+            self._changed.wait(POLL_SECONDS)
+            check_cancelled()
 
     def _make(self, pin_for: int | None) -> Buffer:
         if pin_for is None:
@@ -139,3 +156,10 @@ class Pool:
         """Call when every buffer is back and every copy has ended."""
         KEPT.keep([buffer for buffer in self._returned if buffer.pinned_on is not None])
         self._returned.clear()
+
+
+def pools(size: int, *counts: int) -> list[Pool]:
+    """Each can reach its count alone. Together they stay within 128 MiB, where the counts allow it."""
+    within_budget = KEPT_PINNED_BYTES // max(size, 1) - len(counts) * _OWN_BUFFERS
+    allowance = threading.Semaphore(max(0, within_budget, max(counts) - _OWN_BUFFERS))
+    return [Pool(size, count, allowance) for count in counts]

@@ -5,25 +5,34 @@ from __future__ import annotations
 import itertools
 import math
 import threading
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from types import TracebackType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..manifest import Fixes
 from ..tensors.dtypes import ELEMENT_SIZES, raw_dtype
-from ..tensors.info import Shape, dense_strides
+from ..tensors.info import Shape
 from ..tensors.memory import Memory
 from ..tensors.strided import Copy, Dim, boxes, offset_of
 from . import cuda
 from .caller import Caller
 from .elements import copy_elements, fixed
-from .staging import Buffer, Pool
+from .staging import Buffer, pools
 
-TO_GPU, TO_HOST, BY_ADDRESS = 1, 2, 4
+TO_GPU, TO_HOST, WITHIN_GPU = 1, 2, 3
 _MAX_PITCH = (1 << 31) - 1
+
+
+class _Track(NamedTuple):
+    """A lane's stream on one GPU, and the event with which it waits for that stream."""
+
+    stream: Any
+    event: Any
 
 
 class Transfers:
@@ -31,13 +40,13 @@ class Transfers:
 
     def __init__(self, caller: Caller, *, buffer_size: int, buffers: int, workers: int, streams: int) -> None:
         self.caller = caller
-        self.pinned = Pool(buffer_size, buffers)
-        # A worker holds one at most, so it never waits here while it holds a pinned buffer.
-        self.scratch = Pool(buffer_size, workers)
+        # A worker never waits for scratch while it holds a pinned buffer.
+        self.pinned, self.scratch = pools(buffer_size, buffers, workers)
         self._stream_count = streams
         self._streams: dict[int, list[Any]] = {}
+        self._idle_tracks: dict[int, list[_Track]] = defaultdict(list)
         self._lock = threading.Lock()
-        self._lanes = itertools.count()
+        self._turns: dict[int, Iterator[int]] = defaultdict(itertools.count)
 
     def streams(self, gpu: int) -> list[Any]:
         with self._lock:
@@ -64,7 +73,22 @@ class Transfers:
                         stream.wait_event(event)
 
     def lane(self) -> Lane:
-        return Lane(self, next(self._lanes))
+        return Lane(self)
+
+    def take_track(self, gpu: int) -> _Track:
+        """Tracks pass from lane to lane, because making an event and destroying it each drop the GIL."""
+        with self._lock:
+            if idle := self._idle_tracks[gpu]:
+                return idle.pop()
+            turn = next(self._turns[gpu])
+        streams = self.streams(gpu)
+        cuda.use_gpu(gpu)
+        # An event that blocks lets the core sleep; synchronizing the stream would spin on it.
+        return _Track(streams[turn % len(streams)], cuda.cupy().cuda.Event(block=True, disable_timing=True))
+
+    def give_back_track(self, gpu: int, track: _Track) -> None:
+        with self._lock:
+            self._idle_tracks[gpu].append(track)
 
     def __enter__(self) -> Transfers:
         return self
@@ -78,13 +102,11 @@ class Transfers:
 class Lane:
     """One worker's copies. When its block ends, by an error too, all of them have finished."""
 
-    def __init__(self, transfers: Transfers, number: int) -> None:
+    def __init__(self, transfers: Transfers) -> None:
         self.pinned = transfers.pinned
         self.scratch = transfers.scratch
         self._transfers = transfers
-        self._number = number
-        self._streams: dict[int, Any] = {}
-        self._current: int | None = None
+        self._tracks: dict[int, _Track] = {}
         self._unmarked: set[int] = set()
         self._undrained: set[int] = set()
         self._runtime: Any = None
@@ -95,18 +117,19 @@ class Lane:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         with cuda.cuda_errors():
             self.drain()
+            while self._tracks:
+                self._transfers.give_back_track(*self._tracks.popitem())
             if error is not None and cuda.is_cuda_error(error):
                 raise error
 
     def _stream(self, gpu: int) -> Any:
-        if gpu not in self._streams:
-            streams = self._transfers.streams(gpu)
-            self._streams[gpu] = streams[self._number % len(streams)]
+        if gpu not in self._tracks:
+            self._tracks[gpu] = self._transfers.take_track(gpu)
             self._runtime = cuda.cupy().cuda.runtime
-        if gpu != self._current:
-            cuda.use_gpu(gpu)
-            self._current = gpu
-        return self._streams[gpu]
+        # Asked each time: a source on another GPU switches this thread in the midst of a read.
+        if self._runtime.getDevice() != gpu:
+            self._runtime.setDevice(gpu)
+        return self._tracks[gpu].stream
 
     def _busy_stream(self, gpu: int) -> Any:
         stream = self._stream(gpu)
@@ -128,18 +151,29 @@ class Lane:
             self.pinned.give_back(buffer)
 
     def drain(self) -> None:
-        # An event that blocks lets the core sleep; synchronizing the stream would spin on it.
-        while self._undrained:
-            gpu = self._undrained.pop()
-            stream = self._stream(gpu)
-            event = cuda.cupy().cuda.Event(block=True, disable_timing=True)
-            event.record(stream)
-            event.synchronize()
-        self._unmarked.clear()
+        """Wait for this lane's copies: on every GPU, even if one of them has failed."""
+        if self._undrained:
+            self._unmarked.clear()
+            with ExitStack() as waits:
+                while self._undrained:
+                    waits.callback(self._wait_for, self._undrained.pop())
+
+    def _wait_for(self, gpu: int) -> None:
+        event = self._tracks[gpu].event
+        event.record(self._stream(gpu))
+        event.synchronize()
 
     def start_copy(self, gpu: int, target: int, source: int, nbytes: int, kind: int = TO_GPU) -> None:
         stream = self._busy_stream(gpu)
         self._runtime.memcpyAsync(target, source, nbytes, kind, stream.ptr)
+
+    def start_peer_copy(self, target: Memory, source: Memory, nbytes: int) -> None:
+        # Without peer access, a plain copy between GPUs works only for memory from cudaMalloc.
+        assert target.gpu is not None
+        stream = self._busy_stream(target.gpu)
+        self._runtime.memcpyPeerAsync(
+            target.address, target.gpu, source.address, source.gpu, nbytes, stream.ptr
+        )
 
     def _start_strided_copy(self, gpu: int, copy: Copy, element_size: int, kind: int) -> None:
         """Contiguous elements make the width, the longest dimension that can makes the rows."""
@@ -205,7 +239,20 @@ class Lane:
                 )
                 np.copyto(np.ndarray(box, values.dtype, into, at), values)
             else:
-                dims = map(Dim, box, strides, dense_strides(box, tuple(range(len(box))), size))
-                copy = Copy.simplest(source.address + offset, into.ctypes.data + at, dims, (size, size))
-                self._start_strided_copy(source.gpu, copy, size, TO_HOST)
+                values = np.ndarray(box, raw_dtype(source.dtype), into, at)
+                self._fetch(source.gpu, source.address + offset, strides, values)
             at += math.prod(box) * size
+
+    def _fetch(self, gpu: int, address: int, strides: Shape, into: NDArray[Any]) -> None:
+        """A pitch cannot be negative or zero, so reversing and broadcasting are left to the host."""
+        size = into.itemsize
+        shape = tuple(n if stride else 1 for n, stride in zip(into.shape, strides, strict=True))
+        backwards = tuple(dim for dim, stride in enumerate(strides) if stride < 0 and shape[dim] > 1)
+        address += sum((shape[dim] - 1) * strides[dim] for dim in backwards)
+        staged = into.reshape(-1)[: math.prod(shape)].reshape(shape)
+        dims = map(Dim, shape, map(abs, strides), staged.strides)
+        copy = Copy.simplest(address, staged.ctypes.data, dims, (size, size))
+        self._start_strided_copy(gpu, copy, size, TO_HOST)
+        if backwards or shape != into.shape:
+            self.drain()
+            np.copyto(into, np.flip(staged, backwards).copy())
