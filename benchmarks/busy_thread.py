@@ -35,7 +35,7 @@ def main():
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 << 10)
     with scratch(options) as folder:
         nbytes = write_model(folder, int(2048 * MIB * options.scale)).bytes_delivered
-        warm_memory(nbytes * 3 // 2)
+        warm_memory(nbytes)
         loads = {
             "streamblob, verified": lambda: sb.sync.load(folder, verify="require"),
             "safetensors.numpy": lambda: list(map(safetensors.numpy.load_file, folder.glob("*.safetensors"))),

@@ -54,7 +54,7 @@ def main():
     gaps = {"trio": [], "asyncio": []}
     with scratch(options) as folder:
         nbytes = write_model(folder, int(2048 * MIB * options.scale)).bytes_delivered
-        warm_memory(nbytes * 3 // 2)
+        warm_memory(nbytes)
         for _ in range(options.rounds):
             gaps["trio"].append(trio.run(under_trio, folder)[0] * 1000)
             gaps["asyncio"].append(asyncio.run(under_asyncio(folder))[0] * 1000)

@@ -25,7 +25,7 @@ def main():
     with scratch(options) as folder:
         nbytes = write_model(folder, int(2048 * MIB * options.scale)).bytes_delivered
         files = sorted(map(str, folder.glob("*.safetensors")))
-        warm_memory(nbytes * 3 // 2)
+        warm_memory(nbytes)
 
         def cloned(file):
             return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(file).items()}

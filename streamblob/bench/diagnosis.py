@@ -11,6 +11,7 @@ from .task import Cache
 
 # A load this close to a limit is held back by it.
 _CLOSE = 0.8
+_NOISY = 1.5
 # The share of a file that may be in the page cache when it counts as cold, or missing when warm.
 _CACHE_TOLERANCE = 0.1
 _SMALL_BYTES, _SMALL_TENSOR_BYTES = 256 << 20, 64 << 10
@@ -32,6 +33,8 @@ def bottleneck(results: Results, cache: Cache) -> str:
     limit, cause = min(ceilings, key=lambda ceiling: ceiling[0].speed)
     share = ours.speed / limit.speed
     reaches = f"The verified load reaches {share:.0%} of the {limit.speed:.2f} GB/s of '{limit.label}'."
+    if share > 1 / _CLOSE:
+        return f"Probably held back by {cause}. {reaches} That limit measured too low: try more rounds."
     if share >= _CLOSE:
         return f"Held back by {cause}. {reaches}"
     model = results.model
@@ -74,8 +77,14 @@ def _where_time_goes(row: Row) -> str:
     return f"Its threads spend {', '.join(parts)}."
 
 
-def cache_warnings(results: Results) -> Iterator[str]:
+def doubts(results: Results) -> Iterator[str]:
     for cache in results.caches:
+        slowest, fastest = results.measured(cache)[OURS].spread
+        if fastest > _NOISY * slowest:
+            yield (
+                f"The {cache} verified loads differ by {fastest / slowest:.1f}x, so small differences"
+                " between rows mean nothing. Is something else running?"
+            )
         shares = [run.cached for row in results.measured(cache).values() for run in row.runs]
         known = [share for share in shares if share is not None]
         if cache == "cold" and max(known, default=0) > _CACHE_TOLERANCE:
@@ -85,8 +94,8 @@ def cache_warnings(results: Results) -> Iterator[str]:
             )
         elif cache == "cold" and len(known) < len(shares):
             yield (
-                "This file system does not say what is cached, so eviction could not be confirmed."
-                " On tmpfs it does nothing, and the cold rows are not cold."
+                "The system does not say what is cached of these files, so eviction could not be"
+                " confirmed and the cold rows may not be cold."
             )
         elif cache == "warm" and min(known, default=1) < 1 - _CACHE_TOLERANCE:
             yield (

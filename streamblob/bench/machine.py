@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
 import platform
@@ -9,6 +10,8 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+
+import numpy as np
 
 from ..devices import cuda
 from ..devices.pages import aligned_bytes
@@ -60,12 +63,12 @@ def peak_memory() -> int:
 
 
 def warm_memory(nbytes: int) -> None:
-    """Touch this much memory and give it back.
+    """Touch memory and give it back, just before a run that will need `nbytes`.
 
-    A virtual machine's first use of a page also faults in its host, which is several times slower and
-    would be charged to whichever loader came first.
+    A virtual machine's first use of a page also faults in its host, which can be ten times slower, and
+    it may hand free pages back to the host within seconds. Twice the size outlasts that.
     """
-    aligned_bytes(nbytes)[:: mmap.PAGESIZE] = 1
+    aligned_bytes(min(2 * nbytes, available_memory() // 3))[:: mmap.PAGESIZE] = 1
 
 
 def evict(paths: Sequence[str]) -> None:
@@ -79,25 +82,37 @@ def evict(paths: Sequence[str]) -> None:
 
 
 def cached_share(paths: Sequence[str]) -> float | None:
-    """The share of the files' bytes that is in memory, by sampling; None if the file system will not say.
+    """The share of the files' bytes that is in memory; None if the system will not say."""
+    sizes = {path: size for path in paths if (size := os.path.getsize(path))}
+    cached = 0.0
+    try:
+        for path, size in sizes.items():
+            with open(path, "rb", buffering=0) as file:
+                # Of any other file, mincore says that every page is there.
+                ours = os.fstat(file.fileno()).st_uid == os.geteuid() or os.access(path, os.W_OK)
+                cached += size * (_share_by_mincore if ours else _share_by_sampling)(file.fileno(), size)
+    except OSError:
+        return None
+    return cached / sum(sizes.values())
 
-    It asks by reading without waiting, because mincore misreports for files that others own. Each miss
-    brings in one page.
-    """
-    cached = total = 0.0
-    for path in paths:
-        with open(path, "rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-            pages = range(0, size, mmap.PAGESIZE)
-            probes = pages[:: max(1, len(pages) // _PROBES_PER_FILE)]
-            for offset in probes:
-                try:
-                    os.preadv(file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT)
-                    cached += size / len(probes)
-                except BlockingIOError:
-                    pass
-                except OSError:
-                    return None
-            total += size
-    return cached / total
+
+def _share_by_mincore(descriptor: int, size: int) -> float:
+    mincore = ctypes.CDLL(None, use_errno=True).mincore
+    mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
+    pages = np.zeros(-(-size // mmap.PAGESIZE), np.uint8)
+    with mmap.mmap(descriptor, size, prot=mmap.PROT_READ) as mapped:
+        if mincore(np.frombuffer(mapped, np.uint8).ctypes.data, size, pages.ctypes.data):
+            raise OSError(ctypes.get_errno(), "mincore failed")
+    return float((pages & 1).mean())
+
+
+def _share_by_sampling(descriptor: int, size: int) -> float:
+    """Reads without waiting. A miss brings its page in, and counts as a hit if the disk is quick enough."""
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+    pages = range(0, size, mmap.PAGESIZE)
+    probes = pages[:: max(1, len(pages) // _PROBES_PER_FILE)]
+    hits = 0
+    for offset in probes:
+        with suppress(BlockingIOError):
+            hits += os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+    return hits / len(probes)

@@ -144,7 +144,7 @@ def _peer(key: str, label: str, prepare: Callable[[Task], Load], *needs: str, **
 
 _WITH_TORCH = ("safetensors", "torch")
 PEERS = (
-    _peer("safetensors-mmap", "safetensors, mmap", partial(_safetensors_torch, "mmap"), *_WITH_TORCH),
+    _peer("safetensors-mmap", "safetensors, mmap + copy", partial(_safetensors_torch, "mmap"), *_WITH_TORCH),
     _peer("safetensors-pread", "safetensors, pread", partial(_safetensors_torch, "pread"), *_WITH_TORCH),
     _peer("safetensors-prefetch", "safetensors, prefetch", _safetensors_prefetch, *_WITH_TORCH, on="cuda"),
     *(
@@ -158,7 +158,7 @@ PEERS = (
         for backend in ("mmap", "pread")
     ),
     _peer("torch-load", "torch.load", _torch_load, "torch"),
-    _peer("torch-load-mmap", "torch.load, mmap", partial(_torch_load, mmap=True), "torch"),
+    _peer("torch-load-mmap", "torch.load, mmap + copy", partial(_torch_load, mmap=True), "torch"),
     _peer("fastsafetensors", "fastsafetensors", _fastsafetensors, "fastsafetensors", "torch"),
     _peer(
         "fastsafetensors-gds",

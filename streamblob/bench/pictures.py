@@ -22,7 +22,7 @@ _STAGES = {
     "wait": "#d0d0d0",
 }
 _WIDTH, _DPI = 10, 150
-_ZOOM_READS = 10
+_ZOOM_READS = 6
 
 
 def require_matplotlib() -> Any:
@@ -38,8 +38,9 @@ def draw(results: Results, folder: Path) -> list[Path]:
 
 def _panels(results: Results, heights: list[float]) -> tuple[Any, list[Any]]:
     figure = require_matplotlib().Figure(
-        figsize=(_WIDTH, sum(heights) + len(heights) + 0.4), layout="constrained"
+        figsize=(_WIDTH, sum(heights) + 1.1 * len(heights) + 0.5), layout="constrained"
     )
+    figure.get_layout_engine().set(w_pad=0.15, h_pad=0.1)
     panels = list(figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0])
     for panel in panels:
         panel.spines[["top", "right", "left"]].set_visible(False)
@@ -101,9 +102,9 @@ def _timeline(results: Results) -> Any:
     for cache, spans in results.timelines.items():
         end = max(span.end for span in spans)
         views.append((f"A verified load, {cache} cache", spans, (0, end)))
-        reads = sorted(span.end - span.start for span in spans if span.stage == "read")
+        reads = [span.end - span.start for span in spans if span.stage == "read"]
         if len(views) == 1 and reads and (width := _ZOOM_READS * sum(reads) / len(reads)) < end / 3:
-            views.append(("The middle of it, enlarged", spans, ((end - width) / 2, (end + width) / 2)))
+            views.append(("The framed part, enlarged", spans, ((end - width) / 2, (end + width) / 2)))
     lanes = [_lanes(spans) for _, spans, _ in views]
     figure, panels = _panels(results, [0.2 * len(each) + 0.3 for each in lanes])
     drawn: dict[str, Any] = {}
@@ -118,6 +119,9 @@ def _timeline(results: Results) -> Any:
         panel.set(xlim=(start * 1000, end * 1000), ylim=(len(threads) - 0.4, -0.6))
         panel.set_xlabel("milliseconds from the call", color=_FAINT)
         panel.set_title(title, loc="left", fontweight="bold")
+    if views[1:] and views[1][1] is views[0][1]:
+        left, right = (1000 * edge for edge in views[1][2])
+        panels[0].axvspan(left, right, fill=False, edgecolor=_INK, linewidth=1, clip_on=False)
     shown = [stage for stage in {**_STAGES, **drawn} if stage in drawn]
     figure.legend(
         [drawn[stage] for stage in shown], shown, loc="outside lower center", ncols=6, frameon=False

@@ -22,10 +22,12 @@ class Span(NamedTuple):
 
 @dataclass
 class Run:
-    """Attributes:
-    peak_memory: how far the process grew on the host, in bytes.
-    cached: the share of the files in the page cache at the start, if known.
-    second_seconds: on a GPU, the same load again in the same process.
+    """One process's figures.
+
+    Attributes:
+        peak_memory: how far the process grew on the host, in bytes.
+        cached: the share of the files in the page cache at the start, if known.
+        second_seconds: on a GPU, the same load again in the same process.
     """
 
     seconds: float
@@ -89,9 +91,11 @@ class Machine:
 
 @dataclass
 class Model:
-    """Attributes:
-    source: None for a generated one.
-    nbytes: the size of its files, which every speed divides by a time.
+    """What was loaded.
+
+    Attributes:
+        source: None for a generated one.
+        nbytes: the size of its files, which every speed divides by a time.
     """
 
     source: str | None

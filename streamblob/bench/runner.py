@@ -20,7 +20,7 @@ from ..errors import DeviceError, MismatchError, SourceError, some_of
 from ..pipeline.tuning import usable_cores
 from . import layouts, machine, model, trial
 from .contenders import CONTENDERS, OURS
-from .diagnosis import bottleneck, cache_warnings
+from .diagnosis import bottleneck, doubts
 from .fresh import RunError, UnavailableError, in_fresh_process
 from .results import Machine, Model, Results, Row
 from .task import Cache, Checkpoint, Contender, Task
@@ -67,7 +67,7 @@ def run_benchmark(
         described = bench.generate(nbytes) if source is None else bench.adopt(source, format)
         results = Results(bench.describe_machine(contenders), described, bench.device, rounds, list(caches))
         bench.run(contenders, results, timelines)
-    results.warnings += cache_warnings(results)
+    results.warnings += doubts(results)
     results.bottlenecks = {cache: bottleneck(results, cache) for cache in caches}
     return results
 

@@ -28,7 +28,7 @@ from .task import Cache, Task, Tensors
 # By name, a tensor's dtype, shape and the CRC32 of its values in C order.
 Digests = dict[str, tuple[str, tuple[int, ...], int]]
 
-_STAGING_ALLOWANCE = 256 << 20
+_STAGING_BYTES = 512 << 20
 
 
 @dataclass
@@ -52,10 +52,10 @@ def measure(key: str, task: Task, cache: Cache, traced: bool) -> Outcome:
         return result, time.perf_counter() - started
 
     cached = _set_cache(task.files, cache)
-    nbytes = _STAGING_ALLOWANCE if task.on_gpu else sum(map(os.path.getsize, task.files))
-    # Twice over: some loaders hold the model twice, and a cold read fills the page cache too.
-    machine.warm_memory(min(2 * nbytes, machine.available_memory() // 3))
     gc.collect()
+    # Besides the tensors, a cold read may fill the page cache.
+    nbytes = sum(map(os.path.getsize, task.files))
+    machine.warm_memory((min(nbytes, _STAGING_BYTES) if task.on_gpu else nbytes) + nbytes * (cache == "cold"))
     laps: list[tuple[int, str, float, float]] = []
     TIMELINE.set(laps if traced else None)
     size_before, cpu_before, origin = machine.reset_peak_memory(), time.process_time(), time.perf_counter()
@@ -105,7 +105,7 @@ def _set_cache(files: list[str], cache: Cache) -> float | None:
         return machine.cached_share(files)
     machine.evict(files)
     share = machine.cached_share(files)
-    # Asking brought a few pages in.
+    # Asking may have brought a few pages in.
     machine.evict(files)
     return share
 
