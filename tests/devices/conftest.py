@@ -1,0 +1,77 @@
+"""`rig` runs a test on the host, the stand-in and a real GPU; `gpu_rig` on the last two; `torch_rig` on all
+three with torch; `standin` on the stand-in alone.
+"""
+
+import sys
+import threading
+from collections import deque
+
+import pytest
+import torch
+
+import streamblob as sb
+from streamblob.devices import cuda, staging
+from tests.support import random_tensors
+
+from .rig import Rig
+from .standin import cupy_api, torch_api
+from .standin.machine import Machine
+
+HOST = ["host-numpy", "host-torch"]
+STANDIN = ["standin-cupy", "standin-torch"]
+REAL = [pytest.param(name, marks=pytest.mark.gpu) for name in ("real-cupy", "real-torch")]
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """The stand-in, as CuPy and as torch.cuda. No test may leave a copy running or memory pinned."""
+    machine = Machine()
+    monkeypatch.setitem(sys.modules, "cupy", cupy_api.module(machine))
+    torch_api.install(machine, monkeypatch)
+    monkeypatch.setattr(staging.KEPT, "buffers", deque())
+    monkeypatch.setattr(cuda, "_pinning_warning", threading.Lock())
+    yield machine
+    assert machine.copies_in_flight == 0 or machine.broken
+    registered = {arguments[0] for name, arguments in machine.calls if name == "hostRegister"}
+    kept = {buffer.address for buffer in staging.KEPT.buffers}
+    assert registered & set(machine.pinned) == kept or machine.broken
+
+
+def _rig(request):
+    where, framework = request.param.split("-")
+    if where == "host":
+        return Rig("cpu", framework)
+    if where == "standin":
+        # Not GPU 0, on which every thread starts.
+        return Rig("cuda:1", framework, request.getfixturevalue("machine"))
+    cupy = pytest.importorskip("cupy")
+    if not cupy.cuda.is_available() or (framework == "torch" and not torch.cuda.is_available()):
+        pytest.skip(f"{framework} sees no GPU")
+    return Rig(f"cuda:{cupy.cuda.runtime.getDeviceCount() - 1}", framework)
+
+
+rig = pytest.fixture(_rig, name="rig", params=HOST + STANDIN + REAL)
+gpu_rig = pytest.fixture(_rig, name="gpu_rig", params=STANDIN + REAL)
+torch_rig = pytest.fixture(_rig, name="torch_rig", params=[HOST[1], STANDIN[1], REAL[1]])
+standin = pytest.fixture(_rig, name="standin", params=STANDIN)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Saves tensors in small chunks, and returns the path."""
+
+    def save(tensors, name="model.sblob", chunk_size=128):
+        sb.sync.save(tmp_path / name, tensors, chunk_size=chunk_size)
+        return tmp_path / name
+
+    return save
+
+
+@pytest.fixture
+def tensors():
+    return random_tensors()
+
+
+@pytest.fixture
+def path(saved, tensors):
+    return saved(tensors)

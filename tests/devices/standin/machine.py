@@ -1,0 +1,236 @@
+"""Several GPUs that do everything as late as CUDA allows.
+
+Queued work runs only when something waits for it, and then only the work that the wait depends on.
+So a missing wait gives wrong bytes every time, not once in a while.
+"""
+
+import ctypes
+import random
+import threading
+from bisect import bisect_right, insort
+from collections import defaultdict, deque
+
+import numpy as np
+
+INVALID_VALUE, OUT_OF_MEMORY, INVALID_PITCH, NO_DRIVER = 1, 2, 12, 35
+INVALID_DEVICE, INVALID_HANDLE, ILLEGAL_ADDRESS, REGISTERED, NOT_REGISTERED = 101, 400, 700, 712, 713
+NULL_STREAM, PER_THREAD_STREAM = 0, 2
+FRESH = 0xCD
+# No process can map these addresses, so host code that touches device memory crashes.
+DEVICE_ADDRESSES = 1 << 62
+
+
+class CUDARuntimeError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(f"CUDA status {status}")
+        self.status = status
+
+
+class OutOfMemoryError(MemoryError):
+    pass
+
+
+def host_bytes(address, nbytes):
+    return np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), np.uint8)
+
+
+class Queue:
+    """A stream. Each entry is what to wait for, as (queue, position) pairs, and what to do then."""
+
+    def __init__(self, gpu, blocking):
+        self.gpu = gpu
+        self.blocking = blocking
+        self.entries = deque()
+        self.finished = 0
+
+    @property
+    def end(self):
+        return self, self.finished + len(self.entries)
+
+    def run_to(self, position):
+        while self.finished < position:
+            waits, action = self.entries.popleft()
+            for queue, theirs in waits:
+                queue.run_to(theirs)
+            self.finished += 1
+            if action:
+                action()
+
+
+class _Thread(threading.local):
+    gpu = 0
+
+    def __init__(self):
+        self.streams = {}
+        self.per_thread_queues = {}
+
+
+class Machine:
+    """
+    Attributes:
+        calls: every runtime call, as (name, arguments).
+        copies: every copy, as (bytes, whether its host side was pinned).
+        contexts: the GPUs that were touched. On a real one each costs hundreds of MiB.
+        eagerness: the chance that asking whether an event is done finds it done.
+        refuse_copy, break_copy: the number of the copy that fails when started, or when it runs.
+    """
+
+    def __init__(self, gpus=3):
+        self.gpu_count = gpus
+        self.has_driver = True
+        self.capacity = self.pin_limit = 1 << 40
+        self.max_pitch = (1 << 31) - 1
+        self.eagerness = 0.0
+        self.refuse_copy = self.break_copy = None
+        self.calls, self.copies, self.allocations = [], [], []
+        self.contexts, self.broken = set(), set()
+        self.pinned = {}
+        self.peak_pinned = self.copies_in_flight = self.live_events = 0
+        self.used = [0] * gpus
+        self.lock = threading.RLock()
+        self.thread = _Thread()
+        self.random = random.Random(0)
+        self._null_queues = [Queue(gpu, True) for gpu in range(gpus)]
+        self._queues = list(self._null_queues)
+        self._handles = {}
+        self._starts, self._blocks = [], {}
+        self._next_address = DEVICE_ADDRESSES
+        self._free = defaultdict(list)
+
+    def touch(self):
+        """Begin a call that needs the current GPU. Once work there has failed, every call does."""
+        if not self.has_driver:
+            raise CUDARuntimeError(NO_DRIVER)
+        self.contexts.add(self.thread.gpu)
+        self.check(self.thread.gpu)
+        return self.thread.gpu
+
+    def check(self, gpu):
+        if gpu in self.broken:
+            raise CUDARuntimeError(ILLEGAL_ADDRESS)
+
+    def _new_queue(self, blocking):
+        self._queues.append(queue := Queue(self.touch(), blocking))
+        return queue
+
+    def new_stream(self, blocking):
+        with self.lock:
+            handle = 0x1000 + len(self._handles)
+            self._handles[handle] = self._new_queue(blocking)
+            return handle
+
+    def queue(self, handle):
+        gpu = self.touch()
+        if handle == NULL_STREAM:
+            return self._null_queues[gpu]
+        if handle == PER_THREAD_STREAM:
+            if gpu not in self.thread.per_thread_queues:
+                self.thread.per_thread_queues[gpu] = self._new_queue(True)
+            return self.thread.per_thread_queues[gpu]
+        if handle not in self._handles:
+            raise CUDARuntimeError(INVALID_HANDLE)
+        return self._handles[handle]
+
+    def enqueue(self, queue, action=None, waits=()):
+        """The null stream and the blocking streams of its GPU wait for one another."""
+        with self.lock:
+            null = self._null_queues[queue.gpu]
+            if queue is null:
+                others = [q for q in self._queues if q.gpu == queue.gpu and q.blocking and q is not null]
+            else:
+                others = [null] if queue.blocking else []
+            queue.entries.append(([*waits, *(other.end for other in others)], action))
+            return queue.end
+
+    def wait(self, queue, position):
+        with self.lock:
+            queue.run_to(position)
+            self.check(queue.gpu)
+
+    def finish_all(self):
+        with self.lock:
+            for queue in self._queues:
+                queue.run_to(queue.end[1])
+
+    def allocate(self, nbytes, stream):
+        """Like the pools of CuPy and torch, this reissues a freed block on its stream without waiting."""
+        with self.lock:
+            gpu = self.touch()
+            if self.used[gpu] + nbytes > self.capacity:
+                raise OutOfMemoryError(f"Out of memory allocating {nbytes} bytes")
+            self.used[gpu] += nbytes
+            self.allocations.append((gpu, nbytes, stream))
+            shelf = self._free[gpu, nbytes, stream]
+            if shelf or not nbytes:
+                return Allocation(self, gpu, nbytes, shelf.pop() if nbytes else 0, shelf)
+            address = self._next_address
+            self._next_address += nbytes + 512 + -nbytes % 512
+            insort(self._starts, address)
+            self._blocks[address] = gpu, np.full(nbytes, FRESH, np.uint8)
+            return Allocation(self, gpu, nbytes, address, shelf)
+
+    def device_bytes(self, address, nbytes, gpu=None):
+        start = self._starts[bisect_right(self._starts, address) - 1] if self._starts else None
+        owner, block = self._blocks.get(start, (None, ()))
+        if owner is None or not start <= address <= start + len(block) - nbytes or gpu not in (None, owner):
+            raise CUDARuntimeError(INVALID_VALUE)
+        return block[address - start :][:nbytes]
+
+    def pin(self, address, nbytes):
+        with self.lock:
+            self.touch()
+            if any(start < address + nbytes and address < start + n for start, n in self.pinned.items()):
+                raise CUDARuntimeError(REGISTERED)
+            if sum(self.pinned.values()) + nbytes > self.pin_limit:
+                raise CUDARuntimeError(OUT_OF_MEMORY)
+            self.pinned[address] = nbytes
+            self.peak_pinned = max(self.peak_pinned, sum(self.pinned.values()))
+
+    def is_pinned(self, address, nbytes):
+        pinned = self.pinned.copy()
+        return any(start <= address <= start + n - nbytes for start, n in pinned.items())
+
+    def copy(self, target, target_pitch, source, source_pitch, width, height, gpus, stream):
+        """`gpus` says where the target and the source must be: on that GPU, or for None on the host."""
+
+        def rows(address, pitch, gpu):
+            span = pitch * (height - 1) + width
+            if gpu is None and address >= DEVICE_ADDRESSES:
+                raise CUDARuntimeError(INVALID_VALUE)
+            flat = host_bytes(address, span) if gpu is None else self.device_bytes(address, span, gpu)
+            pageable = gpu is None and not self.is_pinned(address, span)
+            return np.ndarray((height, width), np.uint8, flat, 0, (pitch, 1)), pageable
+
+        with self.lock:
+            queue = self.queue(stream)
+            to, to_pageable = rows(target, target_pitch, gpus[0])
+            values, from_pageable = rows(source, source_pitch, gpus[1])
+            number = len(self.copies)
+            self.copies.append((width * height, not (to_pageable or from_pageable)))
+            if number == self.refuse_copy:
+                raise CUDARuntimeError(INVALID_VALUE)
+            # The driver stages pageable memory during the call. Pinned memory is read when the copy runs.
+            values = values.copy() if from_pageable else values
+
+            def run():
+                self.copies_in_flight -= 1
+                if number == self.break_copy:
+                    self.broken.add(queue.gpu)
+                if queue.gpu not in self.broken:
+                    to[...] = values
+
+            self.copies_in_flight += 1
+            end = self.enqueue(queue, run)
+            if to_pageable:
+                self.wait(*end)
+
+
+class Allocation:
+    def __init__(self, machine, gpu, nbytes, address, shelf):
+        self.machine, self.gpu, self.nbytes, self.address, self._shelf = machine, gpu, nbytes, address, shelf
+
+    def __del__(self):
+        with self.machine.lock:
+            self.machine.used[self.gpu] -= self.nbytes
+            if self.nbytes:
+                self._shelf.append(self.address)

@@ -1,0 +1,124 @@
+import gc
+import os
+import threading
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import streamblob as sb
+from streamblob.devices import staging
+from streamblob.storage.local_file import LocalFile
+from tests.support import TINY
+
+from .rig import assert_all_hold, assert_holds
+
+MIB = 1 << 20
+
+
+def count_calls(machine):
+    return Counter(name for name, _ in machine.calls)
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_sixteen_workers_stage_at_most_128_mib_and_pin_once(machine, tmp_path, monkeypatch, dtype):
+    # A sparse file: its zeros cost no disk.
+    header = b'{"x":{"dtype":"F32","shape":[%d],"data_offsets":[0,%d]}}' % (48 * MIB, 192 * MIB)
+    (path := tmp_path / "x.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate(path, path.stat().st_size + 192 * MIB)
+    made, make = [], staging.aligned_bytes
+    monkeypatch.setattr(staging, "aligned_bytes", lambda nbytes: made.append(nbytes) or make(nbytes))
+    # Every worker holds its buffer at once, and no copy ends until it must: the most that can be asked.
+    arrivals, together = iter(range(16)), threading.Barrier(16, timeout=30)
+
+    def read_nothing(self, offset, views):
+        if next(arrivals, None) is not None:
+            together.wait()
+
+    with sb.sync.open(path) as checkpoint:
+        monkeypatch.setattr(LocalFile, "read_into", read_nothing)
+        tuning = sb.Tuning(workers=16, run_size=12 * MIB, direct_io=False)
+        checkpoint.load(device="cuda", dtype=dtype, tuning=tuning)
+        assert 64 * MIB < sum(made) <= 128 * MIB
+        pinnings = count_calls(machine)["hostRegister"]
+        checkpoint.load(device="cuda", select=[sb.Part("x", np.s_[: 4 * MIB])], tuning=tuning)
+    assert count_calls(machine)["hostRegister"] == pinnings
+
+
+def test_the_two_pools_share_one_budget():
+    pinned, scratch = staging.pools(4 * MIB, 20, 16)
+    held = [pinned.take() for _ in range(20)] + [scratch.take() for _ in range(12)]
+    threading.Timer(0.05, scratch.give_back, [held[-1]]).start()
+    assert scratch.take() is held[-1]
+
+
+def test_only_128_mib_stay_pinned_between_calls(machine, path):
+    for mib in (40, 50, 60):
+        sb.sync.load(path, device="cuda", tuning=sb.Tuning(buffer_size=mib * MIB))
+    assert sorted(nbytes // MIB for nbytes in machine.pinned.values()) == [50, 60]
+
+
+def test_every_copy_is_from_pinned_memory(standin, path):
+    standin.load(path, tuning=TINY)
+    standin.load(path, tuning=TINY, dtype="float16")
+    assert {pinned for _, pinned in standin.machine.copies} == {True}
+
+
+def test_a_buffer_costs_one_copy_and_one_event(machine, saved):
+    """Each of these calls drops the GIL, which caps the throughput of a load."""
+    values = np.arange(1 << 16)
+    tuning = sb.Tuning(workers=2, buffer_size=4096 + 256, buffers=4, run_size=16 * 4096)
+    path = saved({"x": values}, chunk_size=4096)
+    loaded = sb.sync.load(path, device="cuda", tuning=tuning)["x"]
+    calls, buffers, runs = count_calls(machine), 128, 8
+    assert calls["memcpyAsync"] == buffers
+    assert calls["eventRecord"] <= buffers + runs + 1
+    assert calls["eventCreate"] <= tuning.buffers + tuning.workers + 1
+    assert_holds(loaded, values)
+
+
+def test_reads_overlap_copies(machine, path, tensors, monkeypatch):
+    in_flight, read_into = [], LocalFile.read_into
+
+    def watched(self, offset, views):
+        in_flight.append(machine.copies_in_flight)
+        read_into(self, offset, views)
+
+    with sb.sync.open(path) as checkpoint:
+        monkeypatch.setattr(LocalFile, "read_into", watched)
+        tuning = sb.Tuning(workers=1, buffer_size=256, buffers=4, run_size=MIB)
+        assert_all_hold(checkpoint.load(device="cuda", tuning=tuning), tensors)
+    # Even one worker starts each read while the three buffers before it are still being copied.
+    assert len(in_flight) > 40
+    assert min(in_flight[3:]) >= 3
+
+
+def test_reads_overlap_one_another(rig, path, tensors, monkeypatch):
+    arrivals, together, read_into = iter(range(3)), threading.Barrier(3, timeout=30), LocalFile.read_into
+
+    def meeting(self, offset, views):
+        if next(arrivals, None) is not None:
+            together.wait()
+        read_into(self, offset, views)
+
+    with sb.sync.open(path) as checkpoint:
+        monkeypatch.setattr(LocalFile, "read_into", meeting)
+        tuning = sb.Tuning(workers=3, buffer_size=256, run_size=512)
+        assert_all_hold(checkpoint.load(**rig.options, tuning=tuning), tensors)
+    assert next(arrivals, None) is None
+
+
+def test_no_event_outlives_a_call(machine, path):
+    sb.sync.load(path, device="cuda", tuning=TINY)
+    gc.collect()
+    assert machine.live_events == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_does_not_share_pinned_pages(machine, path):
+    sb.sync.load(path, device="cuda")
+    (buffer,) = staging.KEPT.buffers
+    if not (child := os.fork()):
+        os._exit(int(buffer.array.any() or bool(staging.KEPT.buffers)))
+    assert os.waitpid(child, 0)[1] == 0
+    assert buffer.array.any()
