@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import traceback
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
@@ -74,5 +73,3 @@ def _log_failure(future: Future[Report]) -> None:
     # A training loop that never asks for the result must still hear that it has no checkpoint.
     if not future.cancelled() and (error := future.exception()):
         logging.getLogger("streamblob").error("a background save failed: %s", str(error))
-        # The frames would keep the snapshot alive for as long as the future.
-        traceback.clear_frames(error.__traceback__)

@@ -86,9 +86,13 @@ def save_to(
     metadata = copy.deepcopy(dict(metadata or {}))
 
     async def work() -> Report:
-        await in_worker(destination.settle)
-        files = await in_worker(destination.lay_out, taken.items, taken.tree, metadata)
-        return meter.report(written=await destination.save(files, fill_with(taken), caller, meter))
+        try:
+            await in_worker(destination.settle)
+            files = await in_worker(destination.lay_out, taken.items, taken.tree, metadata)
+            return meter.report(written=await destination.save(files, fill_with(taken), caller, meter))
+        finally:
+            # An error that someone keeps, as a future does, must not keep a whole snapshot.
+            taken.memories.clear()
 
     return Job(work, meter, progress)
 

@@ -109,7 +109,10 @@ def _prepare(folder: str) -> None:
         parent = os.path.dirname(os.path.normpath(folder))
         if not os.path.isdir(parent):
             _prepare(parent)
-        os.makedirs(folder, exist_ok=True)
+        try:
+            os.makedirs(folder, exist_ok=True)
+        except FileExistsError:
+            raise SourceError(f"{folder} is a file, so nothing can be saved inside it") from None
         _sync_folder(parent)
     else:
         for leaving in filter(_LEAVING.fullmatch, os.listdir(folder)):

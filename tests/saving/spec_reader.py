@@ -1,0 +1,107 @@
+"""Readers that follow docs/sblob.md and docs/checksum-table.md, and share nothing with streamblob."""
+
+import json
+import struct
+import zlib
+
+SIZES = {"bool": 1, "bfloat16": 2, "float4_e2m1fn_x2": 1}
+ALPHABET = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"
+
+
+def element_size(dtype):
+    return SIZES.get(dtype) or int(dtype.split("_")[0].lstrip("abcdefghijklmnopqrstuvwxyz")) // 8
+
+
+def from_base64(text):
+    bits = "".join(f"{ALPHABET.index(letter):06b}" for letter in text.rstrip("="))
+    return bytes(int(bits[at : at + 8], 2) for at in range(0, len(bits) - 7, 8))
+
+
+def record_at(file, position, expected_kind):
+    """The payload, the CRC and the end of a record."""
+    crc, kind, encoding, length, size, own_position = struct.unpack_from("<IHHIIQ", file, position)
+    end = position + 24 + length
+    assert zlib.crc32(file[position + 4 : end]) == crc
+    assert (kind, encoding, size, own_position) == (expected_kind, 0, length, position)
+    return file[position + 24 : end], crc, end
+
+
+def in_c_order(data, described):
+    shape, size = described["shape"], element_size(described["dtype"])
+    strides, step = {}, size
+    for dim in reversed(described.get("dim_order", range(len(shape)))):
+        strides[dim], step = step, step * shape[dim]
+    assert len(data) == step
+    offsets = [0]
+    for dim, count in enumerate(shape):
+        offsets = [offset + at * strides[dim] for offset in offsets for at in range(count)]
+    return b"".join(data[offset : offset + size] for offset in offsets)
+
+
+def value_of(node):
+    """Kinds that stand for one of Python's own types come back as a tuple of the tag and the body."""
+    if isinstance(node, list):
+        return [value_of(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    ((tag, body),) = node.items()
+    if tag in ("dict", "ordered_dict", "counter", "state_dict", "default_dict"):
+        pairs = body[0] if tag in ("state_dict", "default_dict") else body
+        return {value_of(key): value_of(item) for key, item in pairs}
+    return {
+        "int": lambda: int(body, 16),
+        "float": lambda: float(body),
+        "complex": lambda: complex(*value_of(body)),
+        "bytes": lambda: from_base64(body),
+        "bytearray": lambda: from_base64(body),
+        "tuple": lambda: tuple(value_of(body)),
+        "set": lambda: set(value_of(body)),
+        "frozenset": lambda: frozenset(value_of(body)),
+        "tensor": lambda: ("tensor", body),
+        "scalar": lambda: ("scalar", body[0], from_base64(body[1])),
+        "object": lambda: ("object", *value_of(body)),
+    }[tag]()
+
+
+def read_sblob(file):
+    magic, version, size, save_id, crc = struct.unpack_from("<8sIQ16sI", file)
+    assert (magic, crc, version) == (b"\x89SBLOB\r\n", zlib.crc32(file[:36]), 1)
+    assert size in (0, len(file))
+    (index_at,) = struct.unpack("<Q", record_at(file, len(file) - 32, 4)[0])
+    text, _, end = record_at(file, index_at, 3)
+    assert end == len(file) - 32
+    index = json.loads(text)
+    tensors, at = {}, 40
+    for described in index["tensors"]:
+        listed = described.pop("records")
+        payloads = []
+        for length, listed_crc in zip(listed[::2], listed[1::2], strict=True):
+            payload, crc, at = record_at(file, at, 2 if payloads else 1)
+            assert (len(payload), crc) == (length, listed_crc)
+            payloads.append(payload)
+        assert json.loads(payloads[0]) == described
+        data = in_c_order(b"".join(payloads[1:]), described)
+        tensors.update({name: {**described, "data": data} for name in described["names"]})
+    assert at == index_at
+    values = {key: value_of(index[key]) for key in ("metadata", "tree") if key in index}
+    return {"tensors": tensors, "save_id": save_id, **values}
+
+
+def check_table(text, file):
+    """Check a file against a table, and return each block's length and whether it is outside the tensors."""
+    word, version, packed, crc = text.split(" ")
+    assert (word, version, crc) == ("streamblob-crc32", "1", f"{zlib.crc32(text[:-9].encode()):08x}")
+    blocks, at = [], 0
+    for first, crc in struct.iter_unpack("<II", from_base64(packed)):
+        length = first & 0x7FFFFFFF
+        assert zlib.crc32(file[at : at + length]) == crc
+        blocks.append((length, bool(first >> 31)))
+        at += length
+    assert at == len(file)
+    return blocks
+
+
+def check_safetensors(file):
+    (length,) = struct.unpack_from("<Q", file)
+    text = json.loads(file[8 : 8 + length])["__metadata__"]["streamblob.crc32"]
+    return check_table(text, file.replace(text.encode(), b" " * len(text), 1))
