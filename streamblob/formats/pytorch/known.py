@@ -13,7 +13,7 @@ from ...tensors.dtypes import ELEMENT_SIZES, numpy_dtype
 from ...tensors.tree import Placeholder
 from .. import npy
 from .pickles import Call, Global, Persistent
-from .views import View, Views, is_size
+from .views import View, Views, class_name, is_size
 
 UNKNOWN: Any = object()
 
@@ -32,6 +32,7 @@ _FROM_HOST = {
     for name in ("device_tensor_from_cpu_tensor", "device_tensor_from_numpy", "xla_tensor")
 }
 _PLAIN_TENSOR = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
+_TORCH_VERSION = "torch.torch_version.TorchVersion"
 _OTHER_DTYPES = re.compile(r"q?u?int\d+(x\d)?|bits\d+(x\d)?|float\d\w+")
 
 
@@ -65,6 +66,8 @@ class Known:
             return self._moved(*args[:3])
         if name.startswith("numpy."):
             return self._numpy(call)
+        if name == "copyreg._reconstructor" and len(args) == 3 and class_name(args[0]) == _TORCH_VERSION:
+            name, args = _TORCH_VERSION, args[2:]
         match name, args if len(args) <= 2 else None:
             case "_codecs.encode", (str() as text, "latin1"):
                 self._spend(len(text))

@@ -6,14 +6,13 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from ...errors import TruncatedError
 from ...manifest import Manifest, Storage
 from ...tensors.dtypes import ELEMENT_SIZES
 from ..base import MAX_TENSORS, Input
 from .legacy import Pickles
 from .pickles import Persistent
 from .values import manifest_of
-from .views import Elements, View, Views, class_name, element_type, is_size
+from .views import Elements, View, Views, class_name, element_type, is_label, is_size
 
 _MEMBERS = ("sys_info", "pickle", "tensors", "storages")
 _BLOCK = 512
@@ -21,8 +20,11 @@ _BLOCK = 512
 
 def recognises(head: bytes) -> bool:
     # A PAX header and its one block may come first.
-    names = (head[at : at + 100].rstrip(b"\0").decode("latin1") for at in (0, 2 * _BLOCK))
-    return head[257:262] == b"ustar" and any(name in _MEMBERS for name in names)
+    return head[257:262] == b"ustar" and any(_name(head[at:]) in _MEMBERS for at in (0, 2 * _BLOCK))
+
+
+def _name(header: bytes) -> str:
+    return header[:100].rstrip(b"\0").decode("latin1")
 
 
 class _Records:
@@ -67,7 +69,7 @@ class _TarViews(Views):
             dtype, size, _ = element_type(class_name(kind))
             (count,) = storages.numbers("<Q")
             storage = Storage.at(storages.skip(count * size), count * size)
-            held[_key(key)] = Elements(storage, dtype, count, device if type(device) is str else "cpu")
+            held[_key(key)] = Elements(storage, dtype, count, device if is_label(device) else "cpu")
         for key, root, start, count in storages.pickle():
             whole = held[_key(root)]
             held[_key(key)] = whole._replace(start=_key(start) * ELEMENT_SIZES[whole.dtype], length=count)
@@ -99,19 +101,16 @@ def parse(source: Input) -> Manifest:
 
 
 def _spans(source: Input) -> dict[str, range]:
-    import tarfile
-
+    """Where the members lie. `tarfile` would allocate on the word of a PAX header."""
     spans: dict[str, range] = {}
-    source.file.seek(0)
-    try:
-        with tarfile.open(fileobj=source.file, mode="r:") as archive:
-            for member, _ in zip(archive, _MEMBERS, strict=False):
-                spans[member.name] = range(member.offset_data, member.offset_data + member.size)
-                source.need(member.offset_data + member.size)
-    except tarfile.TarError:
-        spans.clear()
-    if not spans.keys() >= set(_MEMBERS[1:]):
-        raise TruncatedError(
-            f"{source.name}: cut short or damaged: its {source.size} bytes lack a tar member"
-        )
-    return spans
+    at = 0
+    # Each member may follow a PAX header, which holds only its time.
+    for _ in range(2 * len(_MEMBERS)):
+        header = source.read(at, _BLOCK)
+        size = int(header[124:136].rstrip(b"\0 ") or b"0", 8)
+        spans[_name(header)] = range(at + _BLOCK, at + _BLOCK + size)
+        source.need(at + _BLOCK + size)
+        if spans.keys() >= set(_MEMBERS[1:]):
+            return spans
+        at += _BLOCK + size + -size % _BLOCK
+    raise ValueError("it is a tar archive without the members that torch wrote")

@@ -13,6 +13,7 @@ from typing import Any
 from ...cancellation import check_cancelled
 from ...manifest import Entry, Manifest
 from ...tensors.tree import DROP, MAX_NESTING, MAX_VALUES, Placeholder, Ref, UniqueNames, map_leaves
+from ..base import MAX_TENSORS
 from .known import FROM_TYPE, UNKNOWN, Known, named
 from .pickles import Call, Global, Members, Pairs, Persistent
 from .views import View, Views, class_name
@@ -70,6 +71,8 @@ class _Unfolder:
         self._values += 1
         if not self._values & 0xFFF:
             check_cancelled()
+            if self._tensors > MAX_TENSORS:
+                raise ValueError(f"its tensors are over the limit of {MAX_TENSORS}")
             if self._values > self._max_values:
                 raise ValueError(f"its pickle unfolds to more values than the limit of {self._max_values}")
         if depth > MAX_NESTING:

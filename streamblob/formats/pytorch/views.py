@@ -75,7 +75,7 @@ def is_size(value: Any) -> bool:
     return type(value) is int and 0 <= value < 1 << 63
 
 
-def _is_label(value: Any) -> bool:
+def is_label(value: Any) -> bool:
     return type(value) is str and len(value) <= _MAX_LABEL
 
 
@@ -97,7 +97,7 @@ class Views:
         fields = reference.id if type(reference) is Persistent else None
         match fields if type(fields) is tuple and len(fields) <= 6 else None:
             case ("storage", Global() as kind, key, device, count, *window) if (
-                _is_label(key) and _is_label(device) and is_size(count)
+                is_label(key) and is_label(device) and is_size(count)
             ):
                 dtype, size, quantization = element_type(kind.name)
                 storage, start = self._find(key, count, size), 0
