@@ -25,9 +25,12 @@ def encode(contents: Contents) -> bytes:
 
 
 def adopt(manifest: Manifest, note: bytes) -> None:
-    fields = json.loads(note)
-    manifest.metadata.update(fields["metadata"])
-    manifest.save_id = str(fields["save_id"]) or None
+    match json.loads(note):
+        case {"metadata": dict(metadata), "save_id": str(save_id)}:
+            manifest.metadata.update(metadata)
+            manifest.save_id = save_id or None
+        case _:
+            raise ValueError("the metadata that streamblob added to it is malformed")
 
 
 def _is_json(value: Any) -> bool:

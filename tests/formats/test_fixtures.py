@@ -33,7 +33,7 @@ def load(fixtures, case, **options):
 def described(weights):
     return {
         name: {
-            "dtype": str(array.dtype).removeprefix("torch."),
+            "dtype": getattr(array.dtype, "name", str(array.dtype).removeprefix("torch.")),
             "shape": list(array.shape),
             "sha256": hashlib.sha256(raw_bytes(array)).hexdigest(),
         }

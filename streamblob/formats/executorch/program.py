@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import struct
 
+from ...errors import TruncatedError
 from ...manifest import Manifest
 from ..base import Input
 from .segments import Segments, Span, read_info
-from .tables import Buffer, Table
+from .tables import Buffer, OutOfBounds, Table, bounded
 
 IDENTIFIER = b"ET12"
 
@@ -25,9 +26,13 @@ def parse(source: Input) -> Manifest:
         raise ValueError(f"a program of {size} bytes is over the limit of {_MAX_FLATBUFFER_BYTES}")
     buffer = Buffer(source.read(0, size))
     try:
-        return _Program(source, buffer.root(), base).manifest()
-    except struct.error as error:
-        raise ValueError("its tables lead outside the program. Is it cut short?") from error
+        with bounded():
+            return _Program(source, buffer.root(), base).manifest()
+    except OutOfBounds as error:
+        if has_header:
+            raise
+        # Without a header nothing records the file's length, and this is how a cut shows.
+        raise TruncatedError(f"{source.name}: cut short at {size} bytes, or damaged: {error}") from error
 
 
 class _Program:
@@ -72,7 +77,8 @@ class _Program:
             name = f"{plan}/{index}"
             spans = self._constants
             if tensor.has(6):
-                spans = self._mutables[extra.number(0, "Uint64") if extra else 0]
+                segment = extra.number(0, "Uint64") if extra else 0
+                spans = self._mutables[segment] if segment < len(self._mutables) else []
             if place >= len(spans):
                 raise ValueError(f"tensor {name!r} is constant {place}, and there are {len(spans)}")
             on_gpu = extra and extra.number(3, "Int8") == _CUDA

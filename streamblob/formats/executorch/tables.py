@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +15,19 @@ from ...errors import FormatError, import_extra
 
 def flatbuffers() -> ModuleType:
     return import_extra("flatbuffers", "executorch", "an ExecuTorch file", FormatError)
+
+
+class OutOfBounds(ValueError):
+    """A table or a vector lies outside its FlatBuffer."""
+
+
+@contextmanager
+def bounded() -> Iterator[None]:
+    """Words what the flatbuffers package raises for a position that is negative or too large."""
+    try:
+        yield
+    except (struct.error, TypeError) as error:
+        raise OutOfBounds("its tables lead outside its FlatBuffer") from error
 
 
 class Buffer:
@@ -69,7 +84,7 @@ class Table:
             return 0, 0
         start, count = self._table.Vector(offset), self._table.VectorLen(offset)
         if start + count * element_size > len(self.buffer.data):
-            raise ValueError(f"a vector of {count} elements at byte {start} runs past the FlatBuffer's end")
+            raise OutOfBounds(f"a vector of {count} elements at byte {start} runs past its FlatBuffer")
         return start, count
 
     def _offset(self, slot: int) -> Any:

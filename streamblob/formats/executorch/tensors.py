@@ -8,7 +8,7 @@ from ...manifest import Manifest
 from .. import note
 from ..base import MAX_HEADER_BYTES, Input
 from .segments import Segments, read_info
-from .tables import Buffer
+from .tables import Buffer, bounded
 
 IDENTIFIER, HEADER_MAGIC = b"FT01", b"FH01"
 # From byte 8: the magic, this header's length, the FlatBuffer's offset and size, and the segments'.
@@ -18,6 +18,7 @@ NOTE_MARK = b"streamblob"
 NOTE_HEADER = struct.Struct(f"<{len(NOTE_MARK)}sI")
 
 
+@bounded()
 def parse(source: Input) -> Manifest:
     magic, length, offset, size, base, data_size = HEADER.unpack(source.read(8, HEADER.size))
     if magic != HEADER_MAGIC or length < HEADER.size:
