@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import FormatError
 from ..manifest import Manifest
-from . import safetensors, sblob
+from . import caffe2, executorch, gguf, lbann, mila, npy, npz, pytorch, safetensors, sblob
 from .base import SNIFF_BYTES, Format, Input, Segment
 from .mistakes import name_mistake
 from .validation import validate
@@ -18,7 +18,15 @@ from .validation import validate
 # Tried in this order, so formats with a magic number come before those known only by their shape.
 FORMATS: tuple[Format, ...] = (
     sblob.FORMAT,
+    gguf.FORMAT,
+    npy.FORMAT,
+    executorch.FORMAT,
+    pytorch.FORMAT,
+    npz.FORMAT,
+    mila.FORMAT,
     safetensors.FORMAT,
+    caffe2.FORMAT,
+    lbann.FORMAT,
 )
 # What is written to a stream, which has no suffix to go by.
 STREAM_FORMAT = sblob.FORMAT.name
@@ -39,7 +47,10 @@ _MALFORMED = (
 
 
 def by_name(name: str) -> Format:
+    bare, _, hints = name.partition(":")
     for known in FORMATS:
+        if known.name == bare.lower() and known.with_hints:
+            return known.with_hints(hints)
         if known.name == name.lower():
             return known
     raise ValueError(f"unknown format {name!r}; choose from {', '.join(known.name for known in FORMATS)}")
@@ -91,7 +102,7 @@ def _recognise(head: bytes, source: Input, named: Format | None) -> Format:
     for candidate in [named] if named else FORMATS:
         if candidate.recognises and candidate.recognises(head, source):
             return candidate
-    if mistake := name_mistake(head, source):
+    if mistake := name_mistake(head, source.name):
         raise mistake
     if named:
         return named
