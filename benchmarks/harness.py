@@ -35,11 +35,12 @@ def random_model(nbytes, tensor_bytes=16 * MIB):
     return {f"layers.{n}.weight": (block + np.uint32(n)).view(np.float32) for n in range(count)}
 
 
-def interleaved(rivals, rounds):
+def interleaved(rivals, rounds, before=lambda: None):
     """Median seconds of each function, run in turn after one round to warm up. Prints them too."""
     times = {name: [] for name in rivals}
     for _ in range(rounds + 1):
         for name, run in rivals.items():
+            before()
             started = time.perf_counter()
             result = run()
             times[name].append(time.perf_counter() - started)

@@ -137,7 +137,9 @@ def tensor_names(tree: Any) -> dict[str, None]:
 
 def _are_parts_of_one(first: Entry, second: Entry) -> bool:
     alike = (first.info.dtype, first.info.shape) == (second.info.dtype, second.info.shape)
-    return alike and (first.tiles[0].region is not None or second.tiles[0].region is not None)
+    # An empty tensor is whole on every rank.
+    both_empty = first is not second and not first.info.nbytes
+    return alike and (both_empty or first.tiles[0].region is not None or second.tiles[0].region is not None)
 
 
 @lru_cache(maxsize=256)

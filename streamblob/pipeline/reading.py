@@ -63,10 +63,11 @@ class Reading:
         self._meter = meter
         self._read_ahead = read_ahead
         nbytes = sum(output.info.nbytes for output in outputs)
-        under_way = min(nbytes, read_ahead.limit) if read_ahead else nbytes
-        self._sizes = Sizes.of(tuning, nbytes=under_way, remote=catalog.remote)
+        self._sizes = Sizes.of(tuning, nbytes=nbytes, remote=catalog.remote, streaming=bool(read_ahead))
         batch_size = self._sizes.run_size * (_REMOTE_RUNS_PER_BATCH if catalog.remote else 1)
-        batches = cut_batches(outputs, catalog, min(batch_size, under_way))
+        batches = cut_batches(
+            outputs, catalog, min(batch_size, read_ahead.limit) if read_ahead else batch_size
+        )
         self._waiting = deque(batches if read_ahead else side_by_side(batches))
         self._ledger: deque[Batch] = deque()
         self._runs: deque[tuple[Batch, list[Read], int]] = deque()
@@ -85,9 +86,18 @@ class Reading:
 
     async def run(self, deliver: Callable[[list[Output]], None] = lambda outputs: None) -> None:
         """`deliver` gets each batch's outputs once every check has passed and every copy has ended."""
-        async with entered(self._sizes.transfers(self._caller)) as transfers, trio.open_nursery() as nursery:
-            for _ in range(self._sizes.workers):
-                nursery.start_soon(self._produce, transfers, deliver)
+        try:
+            async with (
+                entered(self._sizes.transfers(self._caller)) as transfers,
+                trio.open_nursery() as nursery,
+            ):
+                for _ in range(self._sizes.workers):
+                    nursery.start_soon(self._produce, transfers, deliver)
+        finally:
+            # A cancel's traceback refers to the ledger, and GPU memory must not wait for the collector.
+            for batch in self._ledger:
+                for output in batch.outputs:
+                    output.memory = output.view = None
 
     async def _produce(self, transfers: Transfers, deliver: Callable[[list[Output]], None]) -> None:
         while self._runs or await self._admit():

@@ -35,7 +35,8 @@ class Tuning:
         run_size: how many bytes a worker is given at a time.
         read_ahead: how far `stream` and `convert` may be ahead of their consumer, in bytes.
         streams: CUDA copy streams for each GPU.
-        direct_io: bypass the page cache always, never, or (None) for what is not cached.
+        direct_io: bypass the page cache always, never, or (None) for what is not cached, unless
+            torchrun has started other ranks on this machine.
     """
 
     workers: int | None = None
@@ -66,15 +67,22 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(
-        cls, tuning: Tuning | None, *, nbytes: int = 0, remote: bool = False, chunk_size: int = 0
+        cls,
+        tuning: Tuning | None,
+        *,
+        nbytes: int = 0,
+        remote: bool = False,
+        chunk_size: int = 0,
+        streaming: bool = False,
     ) -> Sizes:
-        """`nbytes` is how much may be under way at once: it is shared out so that every worker has some."""
+        """`nbytes` is the whole job, which is cut so that every worker has some of it until the end."""
         tuning = tuning or Tuning()
         local_workers = max(_MIN_WORKERS, min(_MAX_WORKERS, usable_cores()))
         workers = tuning.workers or (_REMOTE_WORKERS if remote else local_workers)
         buffer_size = round_up(max(tuning.buffer_size or _BUFFER_SIZE, chunk_size))
         affordable = max(1, KEPT_PINNED_BYTES // (buffer_size + 2 * ALIGNMENT))
-        run_size = buffer_size if remote else max(buffer_size, min(_RUN_SIZE, nbytes // (4 * workers)))
+        under_way = min(nbytes // 4, tuning.read_ahead) if streaming else nbytes // 4
+        run_size = buffer_size if remote else max(buffer_size, min(_RUN_SIZE, under_way // workers))
         return cls(
             workers,
             buffer_size,
@@ -82,7 +90,7 @@ class Sizes(NamedTuple):
             tuning.run_size or run_size,
             tuning.read_ahead,
             tuning.streams,
-            tuning.direct_io,
+            False if tuning.direct_io is None and _ranks_share_the_cache() else tuning.direct_io,
         )
 
     def transfers(self, caller: Caller) -> Transfers:
@@ -93,6 +101,11 @@ class Sizes(NamedTuple):
             workers=self.workers,
             streams=self.streams,
         )
+
+
+def _ranks_share_the_cache() -> bool:
+    """Under torchrun, reads past the page cache would fetch the same bytes once for each local rank."""
+    return os.environ.get("LOCAL_WORLD_SIZE", "1") != "1"
 
 
 def round_up(nbytes: int) -> int:

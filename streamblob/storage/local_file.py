@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import errno
 import os
+import random
+import resource
 import threading
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import BinaryIO
 
 from ..errors import SourceError, TruncatedError
@@ -18,6 +21,9 @@ _KEPT_OPEN = threading.BoundedSemaphore(64)
 # Below this, a read is over before bypassing the cache could pay.
 _MIN_COLD_BYTES = 1 << 20
 _PROBES = 3
+# Each probe drops the GIL, so the answer stands for this many bytes, until the clock's next second.
+_PROBE_WINDOW = 256 << 20
+_chance = random.Random()
 
 
 @contextmanager
@@ -37,6 +43,7 @@ class LocalFile(File):
     def __init__(self, path: str, name: str) -> None:
         self.name = name
         self._path = path
+        self._probed: dict[tuple[int, int], bool] = {}
         self._may_bypass = hasattr(os, "O_DIRECT") and hasattr(os, "RWF_NOWAIT")
         with os_errors(name):
             descriptor = os.open(path, os.O_RDONLY)
@@ -58,39 +65,34 @@ class LocalFile(File):
         self.close()
 
     def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
-        with os_errors(self.name):
+        try:
             if self._kept is not None:
-                return self._fill(self._kept, offset, list(views))
-            with self._reopened(os.O_RDONLY) as descriptor:
-                self._fill(descriptor, offset, list(views))
+                return self._fill(self._kept, offset, views)
+            with self._readable() as descriptor:
+                self._fill(descriptor, offset, views)
+        except OSError as error:
+            raise SourceError(f"{self.name}: {error.strerror} at byte {offset}") from error
 
     def require_unchanged(self) -> None:
         # Without a kept descriptor, each read has looked already.
-        if self._kept is not None and _identity(os.fstat(self._kept)) != self._identity:
-            raise SourceError(f"{self.name}: changed while it was being read")
+        if self._kept is not None:
+            self._require_same(self._kept)
 
     def is_cold(self, offset: int, length: int) -> bool:
         if not self._may_bypass or length < _MIN_COLD_BYTES:
             return False
-        # Asks by reading without waiting: mincore misreports under cgroups.
-        probe = [bytearray(1)]
-        misses = 0
-        try:
-            with self._reopened(os.O_RDONLY) as descriptor:
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-                for step in range(_PROBES):
-                    at = offset + length * (2 * step + 1) // (2 * _PROBES)
-                    try:
-                        os.preadv(descriptor, probe, at, os.RWF_NOWAIT)
-                    except BlockingIOError:
-                        misses += 1
-                        # The probe started to read that page, which would fool the next one.
-                        os.preadv(descriptor, probe, at)
-                        os.posix_fadvise(descriptor, at - at % ALIGNMENT, ALIGNMENT, os.POSIX_FADV_DONTNEED)
-        except (OSError, SourceError):
-            self._may_bypass = False
-            return False
-        return 2 * misses > _PROBES
+        window = (offset // _PROBE_WINDOW, int(time.monotonic()))
+        if (cold := self._probed.get(window)) is None:
+            try:
+                with self._readable() as descriptor:
+                    # At random, because a probe leaves its own page in the cache.
+                    places = (offset + _chance.randrange(length) for _ in range(_PROBES))
+                    cold = 2 * sum(_misses_cache(descriptor, at) for at in places) > _PROBES
+            except (OSError, SourceError):
+                self._may_bypass = cold = False
+            self._probed = {key: was for key, was in self._probed.copy().items() if key[1] == window[1]}
+            self._probed[window] = cold
+        return cold
 
     def read_through(self, offset: int, length: int, buffer: memoryview) -> int:
         skip = offset % ALIGNMENT
@@ -105,6 +107,9 @@ class LocalFile(File):
                 self._may_bypass = False
         return super().read_through(offset, length, buffer)
 
+    def _readable(self) -> AbstractContextManager[int]:
+        return self._reopened(os.O_RDONLY) if self._kept is None else nullcontext(self._kept)
+
     @contextmanager
     def _reopened(self, flags: int) -> Iterator[int]:
         try:
@@ -112,16 +117,19 @@ class LocalFile(File):
         except FileNotFoundError:
             raise SourceError(f"{self.name}: removed while it was being read") from None
         try:
-            status = os.fstat(descriptor)
-            if _identity(status) != self._identity:
-                if status.st_ino == self._identity[1] and status.st_size < self.size:
-                    raise self._shrank(descriptor)
-                raise SourceError(f"{self.name}: replaced while it was being read")
+            self._require_same(descriptor)
             yield descriptor
         finally:
             os.close(descriptor)
 
-    def _fill(self, descriptor: int, offset: int, views: list[memoryview]) -> None:
+    def _require_same(self, descriptor: int) -> None:
+        status = os.fstat(descriptor)
+        if _identity(status)[:2] == self._identity[:2] and status.st_size < self.size:
+            raise self._shrank(descriptor)
+        if _identity(status) != self._identity:
+            raise SourceError(f"{self.name}: changed while it was being read")
+
+    def _fill(self, descriptor: int, offset: int, views: Sequence[memoryview]) -> None:
         missing = sum(map(len, views))
         while missing:
             count = os.preadv(descriptor, views, offset)
@@ -130,6 +138,7 @@ class LocalFile(File):
             offset += count
             missing -= count
             if missing:
+                views = list(views)
                 while count >= len(views[0]):
                     count -= len(views.pop(0))
                 views[0] = views[0][count:]
@@ -155,6 +164,17 @@ class SpooledFile(LocalFile):
     def close(self) -> None:
         self._kept = None
         self._spool.close()
+
+
+def _misses_cache(descriptor: int, offset: int) -> bool:
+    """Asks by reading without waiting: mincore calls every page cached in a file that is another user's."""
+    blocks_read = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+    try:
+        os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+    except BlockingIOError:
+        return True
+    # A fast disk can answer before the call gives up.
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock > blocks_read
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:

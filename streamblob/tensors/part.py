@@ -26,9 +26,14 @@ class Part:
 
     def __post_init__(self) -> None:
         for item in self.index if isinstance(self.index, tuple) else (self.index,):
-            is_integer = isinstance(item, int | np.integer) and not isinstance(item, bool)
-            if not (is_integer or item is None or item is ... or isinstance(item, slice)):
-                raise TypeError(f"a Part takes integers, slices, ... and None, not {type(item).__name__}")
+            for number in (item.start, item.stop, item.step) if isinstance(item, slice) else (item,):
+                is_integer = isinstance(number, int | np.integer) and not isinstance(number, bool)
+                if not (is_integer or number is None or item is ...):
+                    raise TypeError(
+                        f"a Part takes integers, slices, ... and None, not {type(number).__name__}"
+                    )
+            if isinstance(item, slice) and item.step == 0:
+                raise ValueError("a Part's step cannot be zero")
 
 
 class Selection(NamedTuple):
