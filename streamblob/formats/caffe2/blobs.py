@@ -132,7 +132,7 @@ class _Blobs:
 
     def _add_quantized(self, name: str, kind: bytes, message: Field) -> None:
         if kind != b"Int8TensorCPU":
-            raise ValueError(f"the blob {name!r} is a {values.text_or_bytes(kind)}, which cannot be read")
+            raise ValueError(f"the blob {name!r} is a {values.text_or_bytes(kind)!r}, which cannot be read")
         fields = self._fields(message.content, message.end)
         data = [field for field in fields if field.number == _QTENSOR_DATA]
         tensor = messages.read_fields(self._source, "QTensor", [each for each in fields if each not in data])
