@@ -18,7 +18,7 @@ from ..pipeline.report import Meter
 from ..pipeline.tuning import Sizes, Tuning
 from ..pipeline.values import Values
 from ..pipeline.workers import entered, in_worker
-from ..storage.locate import locate
+from ..storage.locate import locate_all
 from ..storage.memory import MemoryFile
 from .weights import Weights
 
@@ -64,11 +64,12 @@ class Stored(Origin):
         self, source: Source, format_name: str | None, options: StorageOptions, verify: Verify
     ) -> None:
         super().__init__(verify)
-        self._format_name = registry.by_name(format_name).name if format_name else None
+        self._format_name = format_name
+        self._format = registry.by_name(format_name) if format_name else None
         places = source if isinstance(source, list | tuple) else [source]
         if not places:
             raise ValueError("the list of files is empty")
-        self._locations = [locate(place, options) for place in places]
+        self._locations = locate_all(places, options)
 
     async def open(self, resources: ExitStack, meter: Meter) -> Opened:
         opener = Opener(resources, self._format_name, verify=self.verify != "off")
@@ -92,7 +93,7 @@ class Stored(Origin):
 
     def _segments(self, resources: ExitStack) -> Iterator[Segment] | None:
         location = self._locations[0]
-        if self._format_name not in (None, registry.STREAM_FORMAT) or not (stream := location.forward()):
+        if (self._format and not self._format.forward) or not (stream := location.forward()):
             return None
         resources.enter_context(stream)
         return registry.parse_forward(stream, location.name, self.verify != "off")

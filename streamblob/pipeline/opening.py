@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import islice
 from typing import NamedTuple
 
 from ..errors import FormatError, MissingShardError, some_of
-from ..formats import folders, index
+from ..formats import folders, index, registry
 from ..storage.base import Location
-from . import sealing
 from .catalog import Catalog, Shard
 from .parsing import Parsed, parse_file, read_small
 from .report import Meter
+from .vouching import seal_vouched
 from .workers import in_worker, map_in_workers
 
 # Parsing holds the GIL, so more threads pay only where they wait on a network.
@@ -22,6 +23,28 @@ _LOCAL_WORKERS, _REMOTE_WORKERS = 4, 16
 class Opened(NamedTuple):
     files: list[Parsed]
     catalog: Catalog
+
+
+def _workers_for(locations: Sequence[Location]) -> int:
+    return _REMOTE_WORKERS if any(location.remote for location in locations) else _LOCAL_WORKERS
+
+
+def _is_json(location: Location) -> bool:
+    return location.basename.lower().endswith(".json")
+
+
+def _names_in(source: Location) -> list[str] | None:
+    """The files in a folder; None for a file. A server that lists none is asked for the usual names."""
+    if source.lists_fully:
+        return source.listing()
+    if registry.by_suffix(source.basename) or _is_json(source) or (names := source.listing()) is None:
+        return None
+    if not any(map(registry.by_suffix, names)):
+        names += islice((name for name in folders.STANDARD_NAMES if source.child(name).exists()), 1)
+    # Without a final slash it may be a file's own page, or a file that is missing or forbidden.
+    if source.basename and not any(registry.by_suffix(name.removesuffix(index.SUFFIX)) for name in names):
+        return None
+    return names or None
 
 
 class Opener:
@@ -35,7 +58,8 @@ class Opener:
     async def open(self, sources: Sequence[Location], meter: Meter) -> Opened:
         name = sources[0].name if len(sources) == 1 else f"{sources[0].name} and {len(sources) - 1} more"
         with meter.clock() as clock:
-            locations, listed, implied = await in_worker(self._resolve, sources)
+            listings = await map_in_workers(_names_in, sources, _workers_for(sources))
+            locations, listed, implied = await in_worker(self._resolve, sources, listings)
             files = await self._parse_all(locations, name, listed, implied)
             if (parts := files[0].shard.manifest.siblings) and len(files) == 1:
                 first = files[0]
@@ -43,25 +67,25 @@ class Opener:
                 files += await self._parse_all(others, name, None, True)
                 files.sort(key=lambda parsed: parsed.location.basename)
             catalog = await in_worker(self._join, files, name, listed)
+            if self._verify:
+                await seal_vouched(files)
             clock.lap("open")
-        for parsed in files:
-            vouched = self._verify and not parsed.shard.manifest.checked and parsed.location.known_sha256()
-            if vouched:
-                await sealing.seal(parsed, vouched, None, Meter())
         return Opened(files, catalog)
 
-    def _resolve(self, sources: Sequence[Location]) -> tuple[list[Location], index.Index | None, bool]:
+    def _resolve(
+        self, sources: Sequence[Location], listings: Sequence[list[str] | None]
+    ) -> tuple[list[Location], index.Index | None, bool]:
         """The files, their index, and whether the caller left it to us to name them."""
         locations: list[Location] = []
         implied = False
-        for source in sources:
-            if (names := source.listing()) is None:
+        for source, names in zip(sources, listings, strict=True):
+            if names is None:
                 locations.append(source)
             else:
                 locations += map(source.child, folders.choose(names, source.name, self._format_name))
                 implied = True
         for location in locations:
-            if location.basename.lower().endswith(".json"):
+            if _is_json(location) and not location.is_stream:
                 if len(locations) > 1:
                     raise FormatError(f"{location.name}: an index must be loaded by itself, not in a list")
                 if listed := index.decode(read_small(location), location.name):
@@ -81,8 +105,7 @@ class Opener:
             self._resources.callback(file.close)
             return parse_file(location, file, self._format_name, verify=self._verify)
 
-        remote = any(location.remote for location in locations)
-        results = await map_in_workers(parse, locations, _REMOTE_WORKERS if remote else _LOCAL_WORKERS)
+        results = await map_in_workers(parse, locations, _workers_for(locations))
         files = [parsed for parsed in results if parsed]
         if absent := [each.basename for each, parsed in zip(locations, results, strict=True) if not parsed]:
             found = sum(entry.info.nbytes for parsed in files for entry in parsed.shard.manifest.entries)

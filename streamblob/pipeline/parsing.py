@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from bisect import bisect_right
 from collections.abc import Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
@@ -27,17 +28,19 @@ class Parsed(NamedTuple):
     location: Location
     format: Format
     shard: Shard
+    has_table_beside: bool = False
 
 
 def read_small(location: Location) -> bytes:
     """The whole of an index or a table."""
-    file = location.open()
-    try:
-        if file.size > MAX_HEADER_BYTES:
-            raise FormatError(f"{file.name}: {file.size} bytes are over the limit of {MAX_HEADER_BYTES}")
-        return file.read(0, file.size)
-    finally:
-        file.close()
+    with closing(location.open()) as file:
+        return _whole(file)
+
+
+def _whole(file: File) -> bytes:
+    if file.size > MAX_HEADER_BYTES:
+        raise FormatError(f"{file.name}: {file.size} bytes are over the limit of {MAX_HEADER_BYTES}")
+    return file.read(0, file.size)
 
 
 def parse_file(
@@ -53,7 +56,7 @@ def parse_file(
 
 
 def _parse(location: Location, file: File, format_name: str | None, verify: bool, tables: bool) -> Parsed:
-    beside = _table_beside(location) if verify and tables else None
+    beside = _table_beside(location, file) if verify and tables else None
     if beside:
         beside.hold_against(file.name, file.size)
     raw = _CheckedReader(file, beside.structure if beside else ())
@@ -68,7 +71,7 @@ def _parse(location: Location, file: File, format_name: str | None, verify: bool
         adopt_table(manifest, beside)
     elif not verify:
         manifest.checks, manifest.checked = [], False
-    return Parsed(location, known, Shard(file, manifest))
+    return Parsed(location, known, Shard(file, manifest), beside is not None)
 
 
 def adopt_table(manifest: Manifest, blocks: table.Table) -> None:
@@ -77,14 +80,28 @@ def adopt_table(manifest: Manifest, blocks: table.Table) -> None:
     manifest.damage_hint = table.STALE_HINT
 
 
-def _table_beside(location: Location) -> table.Table | None:
+def _table_beside(location: Location, file: File) -> table.Table | None:
     if (kept_at := location.table()) is None:
         return None
     try:
-        text = read_small(kept_at)
+        with closing(kept_at.open()) as kept:
+            # Some web servers answer every path: with this very file, or with a page.
+            if not kept_at.lists_fully and kept.size == file.size and _start(kept) == _start(file):
+                return None
+            text = _whole(kept).removeprefix(b"\xef\xbb\xbf").strip()
+        if not kept_at.lists_fully and text.startswith(b"<"):
+            return None
+        return table.decode(text, kept_at.name)
     except FileNotFoundError:
         return None
-    return table.decode(text.removeprefix(b"\xef\xbb\xbf").strip(), kept_at.name)
+    except StreamBlobError:
+        if location.known_sha256():
+            return None  # The table is only our cache, and the file will be sealed again.
+        raise
+
+
+def _start(file: File) -> bytes:
+    return file.read(0, min(file.size, 64))
 
 
 class _CheckedReader(io.RawIOBase):

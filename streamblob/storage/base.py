@@ -55,6 +55,9 @@ class File(ABC):
         self.read_into(offset, [buffer[:length]])
         return 0
 
+    def require_unchanged(self) -> None:  # noqa: B027
+        """Raise `SourceError` if the file was written to since it was opened, and reads would not notice."""
+
     def close(self) -> None:  # noqa: B027
         """Release what the file holds. Safe to repeat."""
 
@@ -69,12 +72,14 @@ class Location(ABC):
         basename: the last part of the path; empty if there is none.
         remote: as for `File`.
         is_stream: it takes exactly one file, whatever it is called.
+        lists_fully: if not, a file that `listing` leaves out may still be found by asking for it.
     """
 
     name: str
     basename: str = ""
     remote = False
     is_stream = False
+    lists_fully = True
 
     @abstractmethod
     def open(self) -> File:
@@ -91,6 +96,10 @@ class Location(ABC):
         """The names of the files directly in this folder; None if it is not a folder."""
         return None
 
+    def exists(self) -> bool:
+        """Whether a file is here. Asked only where a folder cannot be listed fully."""
+        raise NotImplementedError
+
     def child(self, basename: str) -> Location:
         """A file in this folder. `basename` is a checked relative path, never a URL."""
         raise SourceError(f"{self.name} is not a folder")
@@ -106,6 +115,10 @@ class Location(ABC):
     def known_sha256(self) -> str | None:
         """The sha256 that the storage vouches for. Such a file is sealed when it is first read."""
         return None
+
+    def damage_hint(self) -> str:
+        """What to do about a file that does not match its `known_sha256`."""
+        return ""
 
     def create(self) -> AbstractContextManager[BinaryIO]:
         """Write a new version, perhaps not seekable. Leaving the block commits it; an error discards it."""

@@ -3,22 +3,53 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
+from . import hub, objects, web
 from .base import Location
 from .memory import BytesLocation
 from .streams import NamedPath, Stream, is_handle
 
+_SCHEMES = [*objects.SCHEMES, "http", "https", "hf", "file"]
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+]*):/(/?)")
+
 
 def locate(place: Any, storage_options: Mapping[str, Any] | None = None) -> Location:
     """Runs on the caller's thread, where an async handle's loop can be found, and does no I/O."""
+    return locate_all([place], storage_options)[0]
+
+
+def locate_all(places: Iterable[Any], storage_options: Mapping[str, Any] | None) -> list[Location]:
+    repos: hub.Repos = {}
+    return [_locate(place, storage_options or {}, repos) for place in places]
+
+
+def _locate(place: Any, options: Mapping[str, Any], repos: hub.Repos) -> Location:
     if isinstance(place, bytes | bytearray | memoryview):
         return BytesLocation(place)
-    if place == "":
+    if not isinstance(place, str | os.PathLike):
+        if is_handle(place):
+            return Stream(place)
+        raise TypeError(f"expected a path, a URL, bytes or a binary stream, not {type(place).__name__}")
+    if not (text := os.fsdecode(place)):
         raise ValueError('the path is empty; the current folder is "."')
-    if isinstance(place, str | os.PathLike):
-        return NamedPath(os.fsdecode(place))
-    if is_handle(place):
-        return Stream(place)
-    raise TypeError(f"expected a path, a URL, bytes or a binary stream, not {type(place).__name__}")
+    match = _URL.match(text)
+    scheme = match[1].lower() if match else ""
+    if not match or not (match[2] or scheme in _SCHEMES):
+        return NamedPath(text)
+    if not match[2]:
+        raise ValueError(f"this {scheme}:// URL has lost a slash, as it does in a Path; pass it as a str")
+    if scheme in objects.SCHEMES:
+        return objects.in_store(text, options)
+    if scheme in ("http", "https"):
+        return web.on_web(text, options)
+    if scheme == "hf":
+        return hub.on_hub(text, options, repos)
+    if scheme == "file":
+        if urlsplit(text).netloc not in ("", "localhost"):
+            raise ValueError("a file:// URL needs an absolute path, as in file:///models/llama")
+        return NamedPath(unquote(urlsplit(text).path))
+    raise ValueError(f"unknown URL scheme {scheme!r}; choose from {', '.join(_SCHEMES)}")

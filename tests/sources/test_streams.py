@@ -9,7 +9,6 @@ import stat
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import aiofiles
@@ -19,6 +18,7 @@ import trio
 import trio.testing
 
 import streamblob as sb
+from tests.sources.support import assert_cancels_promptly
 from tests.support import assert_same, random_tensors
 
 SMALL = random_tensors()
@@ -49,14 +49,6 @@ class Stalled(io.RawIOBase):
     def write(self, data):
         self.released.wait()
         return len(data)
-
-
-async def assert_cancels_promptly(call):
-    started = time.monotonic()
-    with trio.move_on_after(0.2) as scope:
-        await call
-    assert scope.cancelled_caught
-    assert time.monotonic() - started < 1.2
 
 
 @pytest.mark.parametrize("mode", ["wb", "ab", "r+b"])

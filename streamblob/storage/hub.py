@@ -1,0 +1,76 @@
+"""`hf://org/name[@revision][/path]`: files in the hub's own cache, with our tables in ours."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote
+
+from .base import TABLE_SUFFIX, File, Location
+from .hub_repo import Repo
+from .local import LocalPath
+from .local_file import LocalFile
+
+_URL = re.compile(
+    r"(?i:hf)://(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<path>.*))?"
+)
+# The files of one call must come from one commit, even when it lists them one by one.
+Repos = dict[tuple[str, str], Repo]
+
+
+def on_hub(url: str, options: Mapping[str, Any], repos: Repos) -> Location:
+    match = _URL.fullmatch(url)
+    if not match or ".." in re.split("[/@]", unquote(url)):
+        raise ValueError("expected hf://ORG/NAME[@REVISION][/PATH]")
+    which = match["repo"], unquote(match["revision"] or "main")
+    root = url[: match.end("revision" if match["revision"] else "repo")]
+    repo = repos.setdefault(which, Repo(*which, root, options))
+    return HubPath(repo, (match["path"] or "").strip("/"))
+
+
+def cache_folder() -> str:
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return os.environ.get("STREAMBLOB_CACHE") or os.path.join(caches, "streamblob")
+
+
+class HubPath(Location):
+    def __init__(self, repo: Repo, path: str) -> None:
+        self._repo = repo
+        self._path = path
+        self.name = f"{repo.name}/{path}" if path else repo.name
+        self.basename = path.rpartition("/")[2]
+
+    @cached_property
+    def _local(self) -> str:
+        return self._repo.download(self._path, self.name)
+
+    def open(self) -> File:
+        return LocalFile(self._local, self.name)
+
+    def listing(self) -> list[str] | None:
+        prefix = f"{self._path}/" if self._path else ""
+        below = [path.removeprefix(prefix) for path in self._repo.files() if path.startswith(prefix)]
+        return sorted(path for path in below if "/" not in path) if below or not prefix else None
+
+    def child(self, basename: str) -> Location:
+        return HubPath(self._repo, os.path.join(self._path, basename))
+
+    def sibling(self, basename: str) -> Location:
+        return HubPath(self._repo, os.path.join(os.path.dirname(self._path), basename))
+
+    def known_sha256(self) -> str | None:
+        # The cache names a large file's blob by its sha256, which is all there is to go by offline.
+        blob = os.path.basename(os.readlink(self._local)) if os.path.islink(self._local) else ""
+        digest = self._repo.files().get(self._path) or blob
+        return digest if re.fullmatch(r"[0-9a-f]{64}", digest) else None
+
+    def table(self) -> Location | None:
+        digest = self.known_sha256()
+        return LocalPath(os.path.join(cache_folder(), "tables", digest + TABLE_SUFFIX)) if digest else None
+
+    def damage_hint(self) -> str:
+        return f"To have it downloaded again, delete {os.path.realpath(self._local)}"

@@ -1,0 +1,162 @@
+"""One commit of a model on the Hugging Face hub, reached through huggingface_hub."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import threading
+from collections.abc import Mapping
+from contextvars import ContextVar, copy_context
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import SourceError, import_extra
+from .faults import not_found
+from .stalls import abandonable
+
+_LOGGERS = ("huggingface_hub.file_download", "huggingface_hub.utils._http", "httpx", "httpx2")
+_downloading = ContextVar("downloading", default=False)
+
+
+class _Commit(NamedTuple):
+    id: str
+    # The sha256 of each file, where the hub has given one.
+    files: Mapping[str, str | None]
+    online: bool
+
+
+class Repo:
+    def __init__(self, repo_id: str, revision: str, name: str, options: Mapping[str, Any]) -> None:
+        self.name = name
+        self._id = repo_id
+        self._revision = revision
+        self._access = {"token": options.get("hf_token"), "endpoint": options.get("hf_endpoint")}
+        self._cache = options.get("hf_cache_dir")
+        self._lock = threading.Lock()
+        self._resolved: _Commit | None = None
+        self._is_first_download = True
+
+    @property
+    def _hub(self) -> Any:
+        return import_extra("huggingface_hub", "hub", self.name, SourceError)
+
+    def files(self) -> Mapping[str, str | None]:
+        return self._commit().files
+
+    def download(self, path: str, name: str) -> str:
+        """Where the file is in the hub's cache, once it is there."""
+        commit = self._commit()
+        if (cached := self._snapshot(commit.id) / path).is_file():
+            return str(cached)
+        if path not in commit.files:
+            raise not_found(name, "" if commit.online else "The hub is out of reach, and this is not cached")
+        abandoned = threading.Event()
+        try:
+            abandonable(lambda: copy_context().run(self._download, path, name, commit.id, abandoned))
+        finally:
+            abandoned.set()
+        return str(cached)
+
+    def _download(self, path: str, name: str, commit: str, abandoned: threading.Event) -> None:
+        hub = self._hub
+
+        class Bar(hub.utils.tqdm):  # type: ignore[misc, name-defined]
+            """The progress bar is the one place from which a download can be stopped."""
+
+            def update(self, count: float = 1) -> Any:
+                if abandoned.is_set():
+                    raise InterruptedError
+                return super().update(count)
+
+        _downloading.set(True)
+        for logger in _LOGGERS:
+            logging.getLogger(logger).addFilter(_without_signatures)
+        # Asked for by name, the cache notes where the branch is, which a later load offline needs.
+        by_name, self._is_first_download = self._is_first_download, False
+        options = {"cache_dir": self._cache, "tqdm_class": Bar, "library_name": "streamblob", **self._access}
+        for revision in (self._revision, commit) if by_name else (commit,):
+            try:
+                hub.hf_hub_download(self._id, path, revision=revision, **options)
+            except Exception as error:
+                ours = self._worded(error, name)
+            else:
+                if (self._snapshot(commit) / path).is_file():
+                    return
+                ours = SourceError(f"{name}: the hub did not serve commit {commit}")
+                continue  # The branch has just moved.
+            break
+        raise ours
+
+    def _commit(self) -> _Commit:
+        def resolve_once() -> _Commit:
+            with self._lock:
+                self._resolved = self._resolved or self._resolve()
+                return self._resolved
+
+        return self._resolved or abandonable(resolve_once)
+
+    def _resolve(self) -> _Commit:
+        hub = self._hub
+        try:
+            info = hub.HfApi(**self._access).model_info(
+                self._id,
+                revision=self._revision,
+                files_metadata=True,
+                timeout=hub.constants.HF_HUB_ETAG_TIMEOUT,
+            )
+            files = {each.rfilename: each.lfs and each.lfs.sha256 for each in info.siblings or ()}
+            return _Commit(info.sha, files, True)
+        except Exception as error:
+            ours, refused = self._worded(error, self.name), _status(error) in (401, 403, 404)
+        if not refused and (cached := self._cached_commit()):
+            return cached
+        raise ours
+
+    def _cached_commit(self) -> _Commit | None:
+        ref = self._folder() / "refs" / self._revision
+        snapshot = self._snapshot(ref.read_text().strip() if ref.is_file() else self._revision)
+        files = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
+        return _Commit(snapshot.name, dict.fromkeys(files), False) if files else None
+
+    def _folder(self) -> Path:
+        cache = os.path.expanduser(self._cache or self._hub.constants.HF_HUB_CACHE)
+        return Path(cache, "--".join(["models", *self._id.split("/")]))
+
+    def _snapshot(self, commit: str) -> Path:
+        return self._folder() / "snapshots" / commit
+
+    def _worded(self, error: BaseException, name: str) -> Exception:
+        """The library's messages may quote a signed URL, so none is passed on."""
+        errors = self._hub.errors
+        if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+            error = error.__cause__
+        log_in = "Run `hf auth login`, or set HF_TOKEN or the storage option hf_token"
+        if isinstance(error, errors.GatedRepoError):
+            return SourceError(f"{name}: access denied: accept this model's terms on the hub. {log_in}")
+        if isinstance(error, errors.RevisionNotFoundError):
+            return not_found(name, "No such revision on the hub")
+        if isinstance(error, errors.RepositoryNotFoundError):
+            return not_found(name, f"No such model on the hub, or it is private. {log_in}")
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            return SourceError(f"{name}: it is not cached, and HF_HUB_OFFLINE is set")
+        if (status := _status(error)) == 404:
+            return not_found(name)
+        if status in (401, 403):
+            return SourceError(f"{name}: access denied: the hub answered {status}. {log_in}")
+        reason = f"it answered {status}" if status else f"{type(error).__name__}: {_unsigned(str(error))}"
+        return SourceError(f"{name}: it is not cached, and could not be had from the hub: {reason}")
+
+
+def _status(error: BaseException) -> int:
+    return getattr(getattr(error, "response", None), "status_code", 0)
+
+
+def _unsigned(text: str) -> str:
+    return re.sub(r"(://[^\s?]+)\?[^\s'\"]+", r"\1", text)
+
+
+def _without_signatures(record: logging.LogRecord) -> bool:
+    if _downloading.get():
+        record.msg, record.args = _unsigned(record.getMessage()), ()
+    return True

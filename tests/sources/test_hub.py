@@ -1,0 +1,172 @@
+import hashlib
+import logging
+import os
+import time
+
+import huggingface_hub
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import streamblob as sb
+from streamblob.pipeline import sealing
+from tests.sources.minio import free_port
+from tests.sources.support import assert_cancels_promptly, sharded, under
+from tests.support import assert_same, flip_bit, random_tensors
+
+TENSORS, NEWER = random_tensors(count=3), random_tensors(count=3, seed=1)
+FILE = safetensors.numpy.save(TENSORS)
+
+
+def load(hub, path="", **options):
+    return sb.sync.load(f"hf://org/name{path}", verify="require", storage_options={**hub.options, **options})
+
+
+def cached_weights(hub):
+    (path,) = hub.options["hf_cache_dir"].glob("*/snapshots/*/model.safetensors")
+    return path.resolve()
+
+
+def test_only_the_weights_are_downloaded_and_hashed_once(hub, own_cache, monkeypatch):
+    files = sharded(TENSORS)
+    hub.publish({**files, "pytorch_model.bin": b"x", "config.json": b"{}", "onnx/model.safetensors": b"x"})
+    assert_same(load(hub), TENSORS)
+    shards = [data for name, data in files.items() if name.endswith(".safetensors")]
+    assert {path.name for path in own_cache.rglob("*.*")} == {
+        f"{hashlib.sha256(data).hexdigest()}.crc32" for data in shards
+    }
+    assert not list(hub.options["hf_cache_dir"].rglob("*crc32*"))
+    monkeypatch.delattr(sealing, "scan")
+    assert_same(load(hub), TENSORS)
+    assert hub.downloads() == sorted(files)
+
+
+def test_revisions_files_and_folders(hub):
+    first = hub.publish({"model.safetensors": FILE})
+    hub.publish(under("unet", sharded(NEWER)))
+    hub.publish({"other.safetensors": FILE}, "refs/pr/7")
+    assert_same(load(hub, f"@{first}"), TENSORS)
+    assert_same(load(hub, "/unet"), NEWER)
+    assert_same(load(hub, "@refs/pr/7/other.safetensors"), TENSORS)
+
+
+@pytest.mark.parametrize("moves_at", [1, 3])
+def test_all_shards_come_from_one_commit_though_the_branch_moves(hub, moves_at):
+    def script(request):
+        if request.number == moves_at:
+            hub.publish(sharded(NEWER))
+        hub.answer(request)
+
+    hub.publish(sharded(TENSORS))
+    hub.server.script = script
+    assert_same(load(hub), TENSORS)
+    assert_same(load(hub), NEWER)
+
+
+@pytest.mark.parametrize("how", ["offline mode", "no server", "outage"])
+def test_a_warm_cache_serves_without_the_hub(hub, monkeypatch, how):
+    hub.publish(sharded(TENSORS))
+    load(hub)
+    if how == "offline mode":
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    elif how == "no server":
+        hub.options["hf_endpoint"] = f"http://127.0.0.1:{free_port()}"
+    hub.server.script = lambda request: request.reply(500)
+    assert_same(load(hub), TENSORS)
+    with pytest.raises(sb.SourceError, match="not cached"):
+        load(hub, "@other")
+
+
+def test_a_damaged_download_is_refused_and_the_cure_works(hub, own_cache):
+    hub.publish({"model.safetensors": FILE})
+    hub.spoil = lambda request: lambda body: request.wfile.write(body[:-1] + bytes([body[-1] ^ 1]))
+    with pytest.raises(sb.ChecksumError, match="sha256") as caught:
+        load(hub)
+    assert not own_cache.exists()
+    hub.spoil = lambda request: None
+    os.unlink(str(caught.value).rpartition("delete ")[2])
+    assert_same(load(hub), TENSORS)
+
+
+def test_later_damage_to_either_cache(hub, own_cache):
+    hub.publish({"model.safetensors": FILE})
+    load(hub)
+    flip_bit(next(own_cache.rglob("*.crc32")), 30)
+    assert_same(load(hub), TENSORS)
+    flip_bit(cached_weights(hub), len(FILE) - 1)
+    with pytest.raises(sb.ChecksumError, match=r"layer\.2.*downloaded again"):
+        load(hub)
+
+
+def test_a_cache_of_ours_that_cannot_be_written(hub, own_cache, caplog):
+    own_cache.write_text("in the way, even of root")
+    hub.publish({"model.safetensors": FILE})
+    assert_same(load(hub), TENSORS)
+    assert "STREAMBLOB_CACHE" in caplog.text
+
+
+def test_failures_are_told_apart(hub):
+    files = sharded(TENSORS)
+    del files["model-00002-of-00003.safetensors"]
+    hub.publish(files)
+    for path, words in [
+        ("-absent", "No such model"),
+        ("@absent", "No such revision"),
+        ("/absent.safetensors", "No such file"),
+        ("", "model-00002-of-00003.safetensors' is missing"),
+    ]:
+        with pytest.raises(FileNotFoundError, match=words):
+            load(hub, path)
+    hub.publish({"model.safetensors": FILE})
+    gated = {"X-Error-Code": "GatedRepo"}
+    hub.server.script = lambda r: r.reply(403, headers=gated) if "resolve" in r.file else hub.answer(r)
+    with pytest.raises(sb.SourceError, match="accept this model's terms"):
+        load(hub)
+
+
+def test_a_signed_link_stays_out_of_logs_and_errors(hub, caplog):
+    def script(request):
+        if "resolve" not in request.file:
+            return hub.answer(request) if "api" in request.file else request.reply(403)
+        link = hub.server.url.replace("127.0.0.1", "localhost") + "/blob?signature=s3cr3t"
+        known = {"X-Repo-Commit": commit, "X-Linked-Etag": "a" * 64, "X-Linked-Size": 9}
+        request.reply(302, headers={"Location": link, **known})
+
+    commit = hub.publish({"model.safetensors": FILE})
+    hub.server.script = script
+    caplog.set_level(logging.INFO)
+    with pytest.raises(sb.SourceError, match="access denied") as caught:
+        load(hub)
+    assert "/blob" in caplog.text
+    assert "s3cr3t" not in caplog.text + str(caught.value)
+
+
+async def test_a_cancel_returns_at_once_and_stops_the_download(hub, monkeypatch):
+    def pause_midway(request):
+        def send(body):
+            request.wfile.write(body[:1000])
+            hub.server.stalled.set()
+            hub.server.released.wait()
+            request.wfile.write(body[1000:])
+
+        return send
+
+    monkeypatch.setattr(huggingface_hub.constants, "DOWNLOAD_CHUNK_SIZE", 1000)
+    hub.publish({"model.safetensors": FILE})
+    hub.spoil = pause_midway
+    await assert_cancels_promptly(sb.load("hf://org/name", storage_options=hub.options), hub.server.stalled)
+    hub.server.released.set()
+    blobs = hub.options["hf_cache_dir"] / "models--org--name" / "blobs"
+    deadline = time.monotonic() + 10
+    while list(blobs.glob("*.incomplete")) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert not (blobs / hashlib.sha256(FILE).hexdigest()).exists()
+
+
+@pytest.mark.hub
+def test_a_published_model(hub_model):
+    repo = "sentence-transformers/all-MiniLM-L6-v2"
+    expected = safetensors.numpy.load_file(hub_model(repo) / "model.safetensors")
+    weights = sb.sync.load(f"hf://{repo}", verify="require")
+    assert weights.keys() == expected.keys()
+    assert all(np.array_equal(weights[name], expected[name]) for name in expected)
