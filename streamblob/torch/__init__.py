@@ -6,11 +6,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .modules import load_module
+from .pretrained import from_pretrained
+from .serialization import load, save
 
 if TYPE_CHECKING:
     from .distributed import StorageReader, StorageWriter
 
-__all__ = ["StorageReader", "StorageWriter", "load_module"]
+__all__ = ["StorageReader", "StorageWriter", "from_pretrained", "load", "load_module", "save"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,108 @@
+"""Finds and reads the configuration files that lie beside a transformers model's weights."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
+
+from .. import FormatError
+from ..pipeline.parsing import read_small
+from ..storage.locate import locate
+
+_REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_URL = re.compile(
+    r"hf://(?P<repo>[\w.-]+(?:/[\w.-]+)?)(?:@(?P<revision>refs/\w+/[^/]+|[^/]+))?/?(?P<path>.*)"
+)
+_WEIGHTS_FILE = re.compile(r".*\.(sblob|safetensors|bin|pt|pth|ckpt|npz|json)")
+_CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
+# transformers' names for options, and ours.
+_HUB_OPTIONS = {"token": "hf_token", "cache_dir": "hf_cache_dir"}
+
+
+class Home(NamedTuple):
+    """Where transformers can read a model's configuration, in the terms of its own calls."""
+
+    path: str
+    options: dict[str, Any]
+    is_temporary: bool = False
+
+
+def as_our_source(
+    source: Any, storage_options: Mapping[str, Any] | None, options: dict[str, Any]
+) -> tuple[Any, Mapping[str, Any] | None]:
+    """Move what transformers' options say of the weights' place into a source and storage options."""
+    revision, subfolder = options.pop("revision", None), options.pop("subfolder", "")
+    is_name = isinstance(source, str) and _REPO_ID.fullmatch(source) and not _WEIGHTS_FILE.fullmatch(source)
+    if is_name and not os.path.exists(source):
+        if options.get("local_files_only"):
+            from huggingface_hub import hf_hub_download
+
+            where = {"revision": revision, "subfolder": subfolder, "cache_dir": options.get("cache_dir")}
+            return os.path.dirname(hf_hub_download(source, _CONFIG, local_files_only=True, **where)), None
+        source = f"hf://{source}"
+    if isinstance(source, str) and (hub := _HUB_URL.fullmatch(source)):
+        if revision:
+            source = f"hf://{hub['repo']}@{quote(revision, safe='')}/{hub['path']}"
+        given = {ours: options[theirs] for theirs, ours in _HUB_OPTIONS.items() if theirs in options}
+        storage_options = {**given, **(storage_options or {})}
+    return os.path.join(source, subfolder, "") if subfolder else source, storage_options
+
+
+@contextmanager
+def home_of(source: Any, storage_options: Mapping[str, Any] | None) -> Iterator[Home | None]:
+    """None if there is no config.json beside the weights."""
+    storage_options = storage_options or {}
+    place = source[0] if isinstance(source, list | tuple) else source
+    if not isinstance(place, str | os.PathLike):
+        yield None
+    elif "://" not in (place := os.fspath(place)):
+        folder = os.path.expanduser(place)
+        folder = folder if os.path.isdir(folder) else os.path.dirname(folder) or "."
+        yield Home(folder, {}) if Path(folder, _CONFIG).exists() else None
+    elif (hub := _HUB_URL.fullmatch(place)) and "hf_endpoint" not in storage_options:
+        folder = os.path.dirname(hub["path"]) if _WEIGHTS_FILE.fullmatch(hub["path"]) else hub["path"]
+        options = {theirs: storage_options.get(ours) for theirs, ours in _HUB_OPTIONS.items()}
+        options |= {"revision": unquote(hub["revision"] or "main"), "subfolder": folder.strip("/")}
+        yield Home(hub["repo"], options)
+    else:
+        location = locate(place, storage_options)
+        beside = location.sibling if _WEIGHTS_FILE.fullmatch(location.basename) else location.child
+        with tempfile.TemporaryDirectory(prefix="streamblob-") as folder:
+            for name in (_CONFIG, _GENERATION_CONFIG):
+                with suppress(FileNotFoundError):
+                    Path(folder, name).write_bytes(read_small(beside(name)))
+            yield Home(folder, {}, is_temporary=True) if Path(folder, _CONFIG).exists() else None
+
+
+def read_config(model_class: Any, home: Home | None, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The configuration with the options that override its fields, and the options that are left."""
+    import transformers
+
+    options = dict(options)
+    config = options.pop("config", None)
+    if isinstance(config, transformers.PreTrainedConfig):
+        return config, options
+    if not (home := Home(os.fspath(config), {}) if config else home):
+        raise FormatError("there is no config.json beside the weights; pass config=, as an object or a path")
+    # A configuration would swallow this one, and the model needs it.
+    kept = {"quantization_config": options.pop("quantization_config", None)}
+    reader = getattr(model_class, "config_class", transformers.AutoConfig)
+    config, unused = reader.from_pretrained(home.path, return_unused_kwargs=True, **home.options | options)
+    return config, {name: options[name] for name in unused if name in options} | kept
+
+
+def read_generation_config(home: Home, options: dict[str, Any]) -> Any:
+    from transformers import GenerationConfig
+
+    options = home.options | {"local_files_only": options.get("local_files_only", False)}
+    try:
+        return GenerationConfig.from_pretrained(home.path, **options)
+    except OSError:
+        # Older models keep these settings in config.json.
+        return GenerationConfig.from_pretrained(home.path, _CONFIG, _from_model_config=True, **options)

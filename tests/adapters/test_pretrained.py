@@ -1,0 +1,228 @@
+import json
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+import streamblob as sb
+from streamblob.torch import arrivals, from_pretrained, load_module
+from tests.support import TINY, assert_same, flip_bit, offset_of
+
+TOKENS = torch.arange(1, 7)[None]
+SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "vocab_size": 40}
+
+
+def llama(**options):
+    return hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=2, **SIZES, **options))
+
+
+def assert_same_model(actual, expected):
+    assert type(actual) is type(expected) and not actual.training
+    assert_same(actual.state_dict(), expected.state_dict())
+    assert_same(dict(actual.named_buffers()), dict(expected.named_buffers()))
+    # Tied parameters are listed once.
+    trained = [
+        {name: p.requires_grad for name, p in model.named_parameters()} for model in (actual, expected)
+    ]
+    assert trained[0] == trained[1]
+    unnamed = {"_name_or_path": ""}
+    assert actual.config.to_dict() | unnamed == expected.config.to_dict() | unnamed
+    assert actual.config._attn_implementation == expected.config._attn_implementation
+    if expected.can_generate():
+        assert actual.generation_config.to_dict() == expected.generation_config.to_dict()
+
+
+def assert_as_transformers(model_class, folder, **options):
+    model = from_pretrained(model_class, folder, **options)
+    assert_same_model(model, model_class.from_pretrained(folder, **options))
+    return model
+
+
+@pytest.fixture
+def folder(tmp_path):
+    model = llama(tie_word_embeddings=True)
+    model.generation_config.max_new_tokens = 17
+    model.save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("repo", "model_class"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", hf.AutoModelForCausalLM),
+        ("distilbert/distilgpt2", hf.AutoModelForCausalLM),
+        ("google-t5/t5-small", hf.AutoModelForSeq2SeqLM),
+    ],
+)
+def test_published_models_give_equal_logits(hub_model, repo, model_class):
+    folder = hub_model(repo)
+    actual, expected = from_pretrained(model_class, folder), model_class.from_pretrained(folder)
+    inputs = {"decoder_input_ids": TOKENS} if expected.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        assert torch.equal(actual(TOKENS, **inputs).logits, expected(TOKENS, **inputs).logits)
+    assert actual.generation_config.to_dict() == expected.generation_config.to_dict()
+    assert actual.config.to_dict() == expected.config.to_dict()
+    assert actual.lm_head.weight is actual.get_input_embeddings().weight
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        ("google-t5/t5-small", {"revision": "main"}),
+        ("google-t5/t5-small", {"local_files_only": True}),
+        ("hf://google-t5/t5-small", {}),
+    ],
+)
+def test_a_name_on_the_hub(hub_model, source, options, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("STREAMBLOB_CACHE", str(tmp_path_factory.getbasetemp() / "hub-tables"))
+    expected = hf.T5EncoderModel.from_pretrained(hub_model("google-t5/t5-small"))
+    model = from_pretrained(hf.T5EncoderModel, source, **options)
+    assert torch.equal(model.shared.weight, expected.shared.weight)
+    assert model.name_or_path == "google-t5/t5-small" or "local_files_only" in options
+
+
+@pytest.mark.parametrize("name", ["model.sblob", "pytorch_model.bin", "weights.npz", ""])
+def test_every_format_gives_the_same_model(folder, name):
+    expected = hf.LlamaForCausalLM.from_pretrained(folder)
+    (folder / "model.safetensors").rename(old := folder / "old")
+    if name.endswith(".bin"):
+        torch.save(expected.state_dict(), folder / name)
+    elif name.endswith(".npz"):
+        np.savez(folder / name, **{key: value.numpy() for key, value in expected.state_dict().items()})
+    else:
+        sb.sync.save(folder / name, expected.state_dict(), max_shard_size=None if name else 4000)
+    old.unlink()
+    model = from_pretrained(hf.AutoModelForCausalLM, folder, verify="require", tuning=TINY)
+    assert_same_model(model, expected)
+    assert model.generation_config.max_new_tokens == 17
+    assert model.name_or_path == str(folder)
+
+
+def test_a_file_a_url_and_bytes_as_the_source(folder, served):
+    expected, file = hf.LlamaForCausalLM.from_pretrained(folder), folder / "model.safetensors"
+    for source in (file, f"{served}/model.safetensors"):
+        assert_same_model(from_pretrained(hf.AutoModelForCausalLM, source), expected)
+    with pytest.raises(sb.FormatError, match="pass config="):
+        from_pretrained(hf.LlamaForCausalLM, file.read_bytes())
+    for config in (folder, expected.config):
+        model = from_pretrained(hf.LlamaForCausalLM, file.read_bytes(), config=config)
+        assert_same(model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": torch.bfloat16},
+        {"dtype": "float16"},
+        {"torch_dtype": torch.float64},
+        {"attn_implementation": "eager", "use_cache": False},
+    ],
+)
+def test_options_mean_what_they_do_in_transformers(folder, options):
+    assert_as_transformers(hf.AutoModelForCausalLM, folder, **options)
+
+
+def test_a_subfolder(tmp_path):
+    llama().save_pretrained(tmp_path / "text_encoder")
+    assert_as_transformers(hf.LlamaForCausalLM, tmp_path, subfolder="text_encoder")
+
+
+def test_the_base_models_prefix_is_added_or_dropped(folder):
+    base = assert_as_transformers(hf.AutoModel, folder)
+    base.save_pretrained(folder / "base")
+    assert_as_transformers(hf.LlamaForCausalLM, folder / "base")
+
+
+def test_experts_are_fused(tmp_path):
+    config = hf.MixtralConfig(num_hidden_layers=1, num_local_experts=11, num_key_value_heads=2, **SIZES)
+    hf.MixtralForCausalLM(config).save_pretrained(tmp_path)
+    model = assert_as_transformers(hf.AutoModelForCausalLM, tmp_path)
+    assert set(sb.sync.load(tmp_path)) - set(model.state_dict())
+
+
+def test_modules_kept_in_float32_lose_no_bits(tmp_path):
+    config = hf.T5Config(vocab_size=40, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    hf.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    model = assert_as_transformers(hf.T5ForConditionalGeneration, tmp_path, dtype=torch.float16)
+    assert {p.dtype for p in model.parameters()} == {torch.float16, torch.float32}
+
+
+def test_generation_settings_in_an_old_config_json(folder):
+    (folder / "generation_config.json").unlink()
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "num_beams": 3}))
+    assert assert_as_transformers(hf.LlamaForCausalLM, folder).generation_config.num_beams == 3
+
+
+def test_a_folders_own_code_runs_only_when_trusted(folder, monkeypatch):
+    monkeypatch.setattr(hf.dynamic_module_utils, "HF_MODULES_CACHE", str(folder / "modules"))
+    monkeypatch.syspath_prepend(folder / "modules")
+    (folder / "own.py").write_text("import transformers\nclass Own(transformers.LlamaForCausalLM): ...\n")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps({**config, "auto_map": {"AutoModelForCausalLM": "own.Own"}})
+    )
+    assert type(from_pretrained(hf.AutoModelForCausalLM, folder)) is hf.LlamaForCausalLM
+    assert type(from_pretrained(hf.AutoModelForCausalLM, folder, trust_remote_code=True)).__name__ == "Own"
+
+
+def test_missing_and_misshapen_weights_are_one_error(folder):
+    with pytest.raises(
+        sb.MismatchError, match=r"missing.*'score.weight'.*embed_tokens.weight' has shape \(41, 16\)"
+    ):
+        from_pretrained(hf.AutoModelForSequenceClassification, folder, vocab_size=41)
+    model, info = from_pretrained(
+        hf.AutoModelForSequenceClassification,
+        folder,
+        missing="ignore",
+        num_labels=5,
+        output_loading_info=True,
+    )
+    assert model.score.weight.shape == (5, 16) and set(info["missing_keys"]) == {"score.weight"}
+
+
+@pytest.mark.parametrize("name", ["model.embed_tokens.weight", "model.layers.1.mlp.up_proj.weight"])
+def test_damage_is_a_checksum_error_and_leaves_no_thread(folder, name):
+    sb.sync.seal(file := folder / "model.safetensors")
+    flip_bit(file, offset_of(file, sb.sync.load(file)[name]))
+    before = set(threading.enumerate())
+    with pytest.raises(sb.ChecksumError):
+        from_pretrained(hf.LlamaForCausalLM, folder, tuning=TINY)
+    for thread in set(threading.enumerate()) - before:
+        if thread.name.startswith("ThreadPoolExecutor"):
+            thread.join(10)
+            assert not thread.is_alive()
+
+
+def test_the_model_takes_over_the_tensors_that_were_read(folder, monkeypatch):
+    take, addresses, alive, most_alive = arrivals.Arrivals.take, set(), weakref.WeakSet(), []
+
+    def noted(self, name):
+        tensor = take(self, name)
+        addresses.add(tensor.data_ptr())
+        alive.add(tensor.untyped_storage())
+        most_alive.append(len(alive))
+        return tensor
+
+    monkeypatch.setattr(arrivals.Arrivals, "take", noted)
+    model = from_pretrained(hf.LlamaForCausalLM, folder)
+    assert {p.data_ptr() for p in model.parameters()} == addresses
+    alive.clear(), most_alive.clear()
+    from_pretrained(hf.LlamaForCausalLM, folder, dtype=torch.bfloat16)
+    assert max(most_alive) <= 8 < len(most_alive)
+
+
+def test_load_module_into_a_model_built_on_meta(folder):
+    expected = hf.LlamaForCausalLM.from_pretrained(folder)
+    with torch.device("meta"):
+        model = hf.LlamaForCausalLM(expected.config).eval()
+    with pytest.raises(sb.MismatchError, match=r"rotary_emb\.inv_freq"):
+        load_module(model, folder)
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+    load_module(model, folder)
+    assert torch.equal(model(TOKENS).logits, expected(TOKENS).logits)
