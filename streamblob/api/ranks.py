@@ -166,12 +166,16 @@ class JointSave:
         held = [each for rank in written for each in rank.held]
         shards = [shard for rank in written for shard in rank.shards]
         sizes = _whole_sizes(held)
-        _blocking(lambda: self._require_visible(shards))
         last = self._folder._write(self.seats[0], len(self.seats), Values({}), tree, metadata)
         weight_map = {each.name: each.shard for each in held}
         listed = index.Index(sorted([*shards, last]), weight_map, sum(sizes.values()), self._save.save_id)
-        _blocking(lambda: self._save.commit(listed))
-        _blocking(self._running.close)
+
+        def finish() -> None:
+            self._require_visible(shards)
+            self._save.commit(listed)
+            self._running.close()
+
+        _blocking(finish)
 
     def abandon(self) -> None:
         """Remove what the ranks have written, unless it is committed. Safe to repeat."""
@@ -183,15 +187,11 @@ class JointSave:
         folder = self._save.folder
         if foreign := [shard for shard in shards if self._save.save_id not in shard]:
             raise SourceError(f"{some_of(foreign)} is from another save; one writer runs one save at a time")
-        # A network file system may list a folder from its cache, but it looks a new name up.
-        for shard in sorted(set(shards) - set(folder.listing() or ())):
-            try:
-                folder.child(shard).open().close()
-            except FileNotFoundError:
-                raise SourceError(
-                    f"{folder.name}: the coordinator cannot see {shard!r}, which another rank wrote."
-                    " All ranks must save to one folder, on storage that they share"
-                ) from None
+        if unseen := sorted(set(shards) - set(folder.listing() or ())):
+            raise SourceError(
+                f"{folder.name}: the coordinator cannot see {some_of(unseen)}, written by other ranks."
+                " All ranks must save to one folder, on storage that they share"
+            )
 
 
 def _whole_sizes(held: Sequence[Held]) -> dict[str, int]:

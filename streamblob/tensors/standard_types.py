@@ -10,6 +10,7 @@ import collections
 import dataclasses
 import datetime
 import enum
+import io
 import pathlib
 import random
 import sys
@@ -92,7 +93,7 @@ def _instance(kind: Any, state: Any) -> Any:
     if issubclass(kind, enum.Enum):
         return kind.__members__[state]
     if issubclass(kind, tuple):
-        fields = kind._fields  # type: ignore[attr-defined]
+        fields = kind._fields
         if state.keys() != set(fields):
             raise ValueError("the fields have changed")
         return tuple.__new__(kind, [state[field] for field in fields])
@@ -162,6 +163,7 @@ _STATES: dict[str, Callable[[Any], Any]] = {
     "python.date": datetime.date.isoformat,
     "python.datetime": datetime.datetime.isoformat,
     "python.timedelta": lambda value: [value.days, value.seconds, value.microseconds],
+    "python.BytesIO": io.BytesIO.getvalue,
     "python.Random": random.Random.getstate,
     "numpy.Generator": lambda value: _with_lists(value.bit_generator.state),
     "numpy.RandomState": lambda value: _with_lists(value.get_state(legacy=False)),
@@ -180,6 +182,7 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "python.datetime": datetime.datetime.fromisoformat,
     "python.timedelta": lambda state: datetime.timedelta(*state[:3]),
     "python.Path": pathlib.Path,
+    "python.BytesIO": io.BytesIO,
     "python.Random": _python_random,
     "numpy.dtype": lambda name: {each: numpy_dtype(each) for each in ELEMENT_SIZES}[name],
     "numpy.Generator": lambda state: np.random.Generator(_bit_generator(state)),

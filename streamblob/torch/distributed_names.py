@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from ..tensors.serializers import register_serializer
 from ..tensors.tree import Ref
 
 Path = tuple[str | int, ...]
@@ -14,9 +12,6 @@ Path = tuple[str | int, ...]
 # Keys of the metadata, written only where the tree alone would mislead.
 WHOLE_VALUES = "streamblob.whole_values"
 NUMPY_ARRAYS = "streamblob.numpy_arrays"
-
-# DCP's own way to carry opaque state.
-register_serializer(io.BytesIO, name="io.BytesIO", encode=io.BytesIO.getvalue, decode=io.BytesIO)
 
 
 def is_branch(node: Any) -> bool:

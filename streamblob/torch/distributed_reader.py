@@ -10,12 +10,21 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import STORAGE_TYPES, Metadata, StorageMeta, TensorProperties
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import (
+    STORAGE_TYPES,
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    StorageMeta,
+    TensorProperties,
+    TensorStorageMetadata,
+)
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.storage import StorageReader as BaseReader
 from torch.futures import Future
 
-from .. import MismatchError, Part, SourceError, TensorInfo, Tuning, sync
+from .. import MismatchError, Part, Placeholder, SourceError, TensorInfo, Tuning, sync
 from ..api.ranks import save_id, saved_tree
 from ..tensors.dtensor import is_dtensor, share_of
 from ..tensors.serializers import rebuilt
@@ -23,7 +32,7 @@ from ..tensors.tree import Ref, UniqueNames, map_leaves
 from .distributed_names import NUMPY_ARRAYS, WHOLE_VALUES, leaves, name_of
 
 
-class StorageReader(dcp.StorageReader):
+class StorageReader(BaseReader):
     """For `dcp.load`: each rank reads its own share, checked, whatever ranks saved it.
 
     If the load fails on any rank, all raise `CheckpointException`.
@@ -75,7 +84,7 @@ class StorageReader(dcp.StorageReader):
             self._leaves[name], paths[name] = leaf, path or (name,)
             is_tensor = isinstance(leaf, Ref) and name not in whole
             described[name] = (
-                _described(checkpoint.tensors[leaf.name]) if is_tensor else dcp.BytesStorageMetadata()
+                _described(checkpoint.tensors[leaf.name]) if is_tensor else BytesStorageMetadata()
             )
         return Metadata(described, planner_data=paths, storage_meta=StorageMeta(save_id=save_id(checkpoint)))
 
@@ -99,17 +108,18 @@ class StorageReader(dcp.StorageReader):
         with self._files:
             tensors = [item for item in plan.items if item.type is LoadItemType.TENSOR]
             _require_blocks(tensors, planner)
+            others = [item for item in plan.items if item.type is LoadItemType.BYTE_IO]
+            values = [self._value(item.storage_index.fqn) for item in others]
             # A planner with a commit of its own may lend out one buffer at a time.
-            in_place = type(planner).commit_tensor is dcp.DefaultLoadPlanner.commit_tensor
+            in_place = type(planner).commit_tensor is DefaultLoadPlanner.commit_tensor
             for items in [tensors] if in_place else [[item] for item in tensors]:
                 self._fill(items, planner)
-            for item in plan.items:
-                if item.type is LoadItemType.BYTE_IO:
-                    # A planner takes a value only as a pickle: this one is ours, of values decoded as data.
-                    pickled = io.BytesIO()
-                    torch.save(self._value(item.storage_index.fqn), pickled)
-                    pickled.seek(0)
-                    planner.load_bytes(item, pickled)
+            for item, value in zip(others, values, strict=True):
+                # A planner takes a value only as a pickle: this one is ours, of values decoded as data.
+                pickled = io.BytesIO()
+                torch.save(value, pickled)
+                pickled.seek(0)
+                planner.load_bytes(item, pickled)
         future: Future[None] = Future()
         future.set_result(None)
         return future
@@ -133,14 +143,23 @@ class StorageReader(dcp.StorageReader):
             framework = "numpy" if leaf.name in self._checkpoint.metadata.get(NUMPY_ARRAYS, ()) else "torch"
             return self._checkpoint.load(select=[leaf.name], framework=framework)[leaf.name]
 
-        return rebuilt(map_leaves(self._leaves[name], filled))
+        def require_rebuilt(_: str, leaf: Any) -> None:
+            if isinstance(leaf, Placeholder):
+                raise MismatchError(
+                    f"{name!r} holds a {leaf.name!r}, which this process cannot rebuild;"
+                    " import its class, or teach it with streamblob.register_serializer"
+                )
+
+        value = rebuilt(map_leaves(self._leaves[name], filled))
+        map_leaves(value, require_rebuilt, enter_placeholders=False)
+        return value
 
 
-def _described(info: TensorInfo) -> dcp.TensorStorageMetadata:
+def _described(info: TensorInfo) -> TensorStorageMetadata:
     """As one chunk, however it was saved: the pipeline finds the parts that a slice needs."""
     size = torch.Size(info.shape)
-    chunk = dcp.ChunkStorageMetadata(torch.Size([0] * info.ndim), size)
-    return dcp.TensorStorageMetadata(TensorProperties(getattr(torch, info.dtype, torch.uint8)), size, [chunk])
+    chunk = ChunkStorageMetadata(torch.Size([0] * info.ndim), size)
+    return TensorStorageMetadata(TensorProperties(getattr(torch, info.dtype, torch.uint8)), size, [chunk])
 
 
 def _require_blocks(items: list[ReadItem], planner: LoadPlanner) -> None:

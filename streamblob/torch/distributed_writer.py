@@ -11,9 +11,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
+from torch.distributed.checkpoint.storage import StorageWriter as BaseWriter
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
@@ -51,7 +51,7 @@ def _take_seat(seat: Seat) -> None:
     _this_thread.seat = seat
 
 
-class StorageWriter(dcp.StorageWriter):
+class StorageWriter(BaseWriter):
     """For `dcp.save` and `dcp.async_save`: a checksummed shard for each rank, committed all or nothing.
 
     The folder holds no pickle, and is an ordinary source for `streamblob.load`. A save replaces the
@@ -159,7 +159,7 @@ class StorageWriter(dcp.StorageWriter):
         whole = [
             name
             for name, value in flat.items()
-            if isinstance(described[name], dcp.BytesStorageMetadata)
+            if isinstance(described[name], BytesStorageMetadata)
             and (isinstance(value, Ref) or is_branch(value))
         ]
         notes = {WHOLE_VALUES: whole, NUMPY_ARRAYS: [name for rank in written for name in rank.numpy]}

@@ -160,3 +160,12 @@ def test_bad_options_are_refused_before_anything_is_written(tmp_path):
     writer = StorageWriter(tmp_path, metadata={"when": object()})
     assert "'when'" in str(failures_of(dcp.save, {"w": torch.ones(1)}, storage_writer=writer)[0])
     assert not list(tmp_path.iterdir())
+
+
+def test_a_type_that_cannot_be_rebuilt_is_refused_before_a_tensor_is_written(tmp_path):
+    sb.sync.save(tmp_path / "a.sblob", {"w": np.ones(2), "loader": (sb.Placeholder("gone.Cursor", state=1),)})
+    state = {"w": torch.zeros(2), "loader": None}
+    error = failures_of(dcp.load, state, storage_reader=StorageReader(tmp_path / "a.sblob"))[0]
+    assert isinstance(error, sb.MismatchError)
+    assert "'loader' holds a 'gone.Cursor'" in str(error)
+    assert not state["w"].any()

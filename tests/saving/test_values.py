@@ -123,6 +123,11 @@ def test_the_root_need_not_be_a_dict(tmp_path, root):
     assert_equal_trees(sb.sync.load(tmp_path / "a.sblob").tree(), root)
 
 
+def test_a_bytes_io_comes_back_rewound(round_trip):
+    (buffer := io.BytesIO()).write(b"opaque")
+    assert round_trip(buffer).read() == b"opaque"
+
+
 def test_subclasses_of_plain_types_come_back_as_their_base(round_trip):
     class Name(str):
         def __str__(self):
@@ -293,7 +298,7 @@ def _local():
         ),
         ("a.sblob", _local(), None, "'bad' is a .*Local.*register_serializer"),
         ("a.sblob", Finalized("p"), None, "'bad' is a .*Finalized.*register_serializer"),
-        ("a.sblob", argparse.Namespace(log=io.BytesIO()), None, "'bad.log' is a"),
+        ("a.sblob", argparse.Namespace(log=io.StringIO()), None, "'bad.log' is a"),
         ("a.sblob", torch.nn.Linear(1, 1), None, r"'bad' is a .*Linear.*save its state_dict\(\)"),
         ("a.sblob", torch.Generator(), None, r"'bad' is a .*save its get_state\(\)"),
         ("a.sblob", {torch.ones(1): 1}, None, "'bad.<a key>' is a torch.Tensor.*as a key"),
