@@ -126,7 +126,7 @@ class Archive:
         if start + member.length <= member.limit:
             header = self._bytes(member.header, start - member.header)
             magic, flags, method, name_length, extra_length = LOCAL_HEADER.unpack_from(header)
-            start += extra_length
+            start += int(extra_length)
             found = (magic, flags & _UTF8, method, name_length, header[LOCAL_HEADER.size :])
             agree = found == (MAGIC, member.flags & _UTF8, member.method, len(name), name)
             if agree and start + member.length <= member.limit:
@@ -247,7 +247,7 @@ def _inflated(stored: Iterator[bytes] | Iterator[memoryview], size: int, step: i
                 data = inflater.unconsumed_tail
             if inflater.eof:
                 break
-    except zlib_ng.error as error:
+    except zlib_ng.error as error:  # type: ignore[misc]
         raise ValueError(str(error)) from error
     if left:
         raise ValueError(f"they inflate to {size - left} bytes, not {size}")

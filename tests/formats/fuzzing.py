@@ -1,0 +1,152 @@
+"""Mutations of valid files. Some mend the checksums afterwards, so that the parser behind them is reached."""
+
+import collections
+import io
+import json
+import random
+import re
+import struct
+import zipfile
+import zlib
+from contextlib import suppress
+
+import numpy as np
+import torch
+
+import streamblob as sb
+from tests.formats.test_conformance import CASES
+
+EDGES = [0, 1, 2, 127, 255, 2**15, 2**16 - 1, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2**63 - 1, 2**63, 2**64 - 1]
+JSON_VALUES = [
+    b"null",
+    b"true",
+    b"-1",
+    b"1.5",
+    b"1e400",
+    b'""',
+    b'"x"',
+    b"[]",
+    b"{}",
+    b"[[]]",
+    b"[0]",
+    b'{"a":1}',
+]
+JSON_VALUES += [str(edge).encode() for edge in EDGES]
+JSON_TOKEN = re.compile(rb'"[^"]*"|-?\d+|\[[^\[\]]*\]|\{[^{}]*\}')
+RECORD = struct.Struct("<IHHIIQ")
+PREAMBLE_BYTES = 40
+INDEX, END = 3, 4
+
+
+def corpus(folder):
+    """Valid files as (name, format, bytes)."""
+    for case in CASES:
+        case.write(folder / case.file, case.tensors)
+        yield case.file, case.named, (folder / case.file).read_bytes()
+    model = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 2), torch.nn.BatchNorm2d(2))
+    base = torch.arange(12.0)
+    state = {
+        "model": model.to(memory_format=torch.channels_last).state_dict(),
+        "views": [base, base, base[2:9:3], base[:1].expand(3, 2)],
+        7: (None, 2**70, float("inf"), b"x", {1}, np.float32(2), torch.bfloat16, collections.Counter("ab")),
+    }
+    torch.save(state, folder / "state.pt")
+    share = sb.DistTensorView((2, 3), np.zeros((2, 3)), grid=(1,), coordinate=(0,), split=(0,))
+    sb.sync.save(folder / "state.sblob", state | {"share": share}, metadata={"a": [1]})
+    for name in ("state.pt", "state.sblob"):
+        yield name, None, (folder / name).read_bytes()
+
+
+def mutate_bytes(data, chance):
+    data = bytearray(data)
+    for _ in range(chance.choice([1, 1, 2, 5])):
+        # Headers are at the ends.
+        near = int(chance.expovariate(1 / 100))
+        at = chance.choice([near, -1 - near, chance.getrandbits(30)]) % (len(data) or 1)
+        width = chance.choice([1, 2, 4, 8])
+        other = chance.randrange(len(data) + 1)
+        data[at : at + chance.choice([width] * 6 + [0, 50])] = chance.choice(
+            [
+                (chance.choice(EDGES) % 256**width).to_bytes(width, "little"),
+                bytes(byte ^ 1 << chance.randrange(8) for byte in data[at : at + 1])
+                + data[at + 1 : at + width],
+                chance.randbytes(width),
+                data[other : other + width],
+            ]
+        )
+    return bytes(data)
+
+
+def mutate_json(text, chance):
+    start = chance.randrange(len(text))
+    token = JSON_TOKEN.search(text, start) or JSON_TOKEN.search(text)
+    value = chance.choice([chance.choice(JSON_VALUES), chance.choice(JSON_TOKEN.findall(text))])
+    mutated = text[: token.start()] + value + text[token.end() :]
+    try:
+        json.loads(mutated)
+    except ValueError:
+        return mutate_json(text, chance) if chance.random() < 0.9 else mutated
+    return mutated
+
+
+def mutate_safetensors(data, chance):
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = mutate_json(data[8:end], chance)
+    return len(header).to_bytes(8, "little") + header + data[end:]
+
+
+def mutate_zip(data, chance):
+    rezipped = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(data)) as source, zipfile.ZipFile(rezipped, "w") as target:
+        chosen = chance.choice([source.infolist()[0], chance.choice(source.infolist())])
+        for member in source.infolist():
+            content = source.read(member)
+            if member is chosen:
+                content = (mutate_json if member.filename.endswith(".json") else mutate_bytes)(
+                    content, chance
+                )
+            target.writestr(member.filename, content, member.compress_type)
+    return rezipped.getvalue()
+
+
+def mutate_sblob(data, chance):
+    def record(kind, payload, position):
+        rest = RECORD.pack(0, kind, 0, len(payload), len(payload), position)[4:] + payload
+        return zlib.crc32(rest).to_bytes(4, "little") + rest
+
+    index_at = int.from_bytes(data[-8:], "little")
+    index = mutate_json(data[index_at + RECORD.size : -RECORD.size - 8], chance)
+    body = data[PREAMBLE_BYTES:index_at] + record(INDEX, index, index_at)
+    body += record(END, data[-8:], PREAMBLE_BYTES + len(body))
+    preamble = data[:12] + bytes(8) + data[20:36]
+    return preamble + zlib.crc32(preamble).to_bytes(4, "little") + body
+
+
+def mutate(name, data, seed):
+    chance = random.Random(f"{name} {seed}")
+    if chance.random() < 0.5:
+        if name.endswith(".sblob"):
+            return mutate_sblob(data, chance)
+        if name.endswith(".safetensors"):
+            return mutate_safetensors(data, chance)
+        if data.startswith(b"PK"):
+            with suppress(zipfile.BadZipFile):  # Saved with its CRCs off.
+                return mutate_zip(data, chance)
+    return mutate_bytes(data, chance)
+
+
+class Pipe(io.BytesIO):
+    def seekable(self):
+        return False
+
+
+def exercise(path, format_name, seed):
+    """Anything but a result or a `StreamBlobError` escapes."""
+    with suppress(sb.StreamBlobError):
+        if seed % 4 == 0:
+            sb.sync.convert(path, io.BytesIO(), source_format=format_name)
+        source = Pipe(path.read_bytes()) if seed % 4 == 1 else path
+        weights = sb.sync.load(source, format=format_name, framework="torch" if seed % 4 == 2 else None)
+        weights.tree(), weights.extras
+        if seed % 4 == 3:
+            sb.sync.verify(path, format=format_name)
