@@ -35,14 +35,13 @@ def main():
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 << 10)
     with scratch(options) as folder:
         nbytes = write_model(folder, int(2048 * MIB * options.scale)).bytes_delivered
-        warm_memory(nbytes)
         loads = {
             "streamblob, verified": lambda: sb.sync.load(folder, verify="require"),
             "safetensors.numpy": lambda: list(map(safetensors.numpy.load_file, folder.glob("*.safetensors"))),
         }
         busy = {f"{name}, busy": lambda load=load: beside_busy_thread(load) for name, load in loads.items()}
         print(f"To the host, warm, {nbytes / 1e9:.2f} GB:")
-        seconds = interleaved(loads | busy, options.rounds)
+        seconds = interleaved(loads | busy, options.rounds, before=lambda: warm_memory(nbytes))
     for name in loads:
         alone, beside = (nbytes / seconds[key] / 1e9 for key in (name, f"{name}, busy"))
         print(f"{name}: {alone:.2f} GB/s alone, {beside:.2f} beside a busy thread ({beside / alone:.2f}x)")

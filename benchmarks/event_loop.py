@@ -54,8 +54,8 @@ def main():
     gaps = {"trio": [], "asyncio": []}
     with scratch(options) as folder:
         nbytes = write_model(folder, int(2048 * MIB * options.scale)).bytes_delivered
-        warm_memory(nbytes)
         for _ in range(options.rounds):
+            warm_memory(nbytes)
             gaps["trio"].append(trio.run(under_trio, folder)[0] * 1000)
             gaps["asyncio"].append(asyncio.run(under_asyncio(folder))[0] * 1000)
     print(f"A task that wakes every millisecond, during a verified load of {nbytes / 1e9:.2f} GB:")

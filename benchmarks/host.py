@@ -25,7 +25,6 @@ def main():
     with scratch(options) as folder:
         nbytes = write_model(folder, int(2048 * MIB * options.scale)).bytes_delivered
         files = sorted(map(str, folder.glob("*.safetensors")))
-        warm_memory(nbytes)
 
         def cloned(file):
             return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(file).items()}
@@ -49,6 +48,7 @@ def main():
                 **bare,
             },
             options.rounds,
+            before=lambda: warm_memory(nbytes),
         )
     for ours in ("streamblob, NumPy", "streamblob, torch"):
         print(f"{ours}: {nbytes / seconds[ours] / 1e9:.2f} GB/s, verified")

@@ -39,9 +39,8 @@ def one_large_tensor(folder, options):
         equal = loaded["large"].shape == (count,) and loaded["after"].tolist() == [0, 1, 2]
         for at in range(0, count, step):
             equal &= np.array_equal(loaded["large"][at : at + step], np.arange(at, min(count, at + step)))
-        print(
-            f"{'met   ' if equal else 'MISSED'} one tensor of {count * 8 / GIB:.2f} GiB round-trips in {path.suffix}"
-        )
+        outcome = "met   " if equal else "MISSED"
+        print(f"{outcome} one tensor of {count * 8 / GIB:.2f} GiB round-trips in {path.suffix}")
         del loaded
         path.unlink()
 
@@ -56,9 +55,8 @@ def memory_of_convert(folder, options):
     for name in ("embed", "head"):
         model[name] = np.ones(largest * MIB // 4, np.float32)
     largest = max(array.nbytes for array in model.values()) // MIB
-    print(
-        f"Converting {sb.sync.save(source, model).bytes_delivered // MIB} MiB; the largest tensor has {largest}"
-    )
+    nbytes = sb.sync.save(source, model).bytes_delivered
+    print(f"Converting {nbytes // MIB} MiB; the largest tensor has {largest}")
     del model
     cases = {
         "to .sblob": ("copy.sblob", {}),

@@ -54,17 +54,20 @@ def in_fresh_process(function: Callable[..., T], *args: Any, folder: Path, timeo
     return result
 
 
+def outcome_of(function: Callable[..., T], args: tuple[Any, ...]) -> T | RunError:
+    try:
+        return function(*args)
+    except RunError as error:
+        return error
+    except StreamBlobError as error:
+        return RunError(str(error))
+    except Exception as error:
+        return RunError(" ".join(f"{type(error).__name__}: {error}".split())[:_MAX_REASON])
+
+
 def serve() -> None:
     answer = Path(_ANSWER).absolute()
-    function, args = pickle.load(sys.stdin.buffer)
-    try:
-        result = function(*args)
-    except RunError as error:
-        result = error
-    except StreamBlobError as error:
-        result = RunError(str(error))
-    except Exception as error:
-        result = RunError(" ".join(f"{type(error).__name__}: {error}".split())[:_MAX_REASON])
+    result = outcome_of(*pickle.load(sys.stdin.buffer))
     answer.with_suffix(".part").write_bytes(pickle.dumps(result))
     answer.with_suffix(".part").rename(answer)
     # Taking torch or CUDA down in good order is slow, and tells nothing.

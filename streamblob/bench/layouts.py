@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 from .. import sync
+from ..errors import FormatError
 from ..formats.index import SUFFIX as INDEX_SUFFIX
 from ..storage.base import TABLE_SUFFIX
 from .fresh import UnavailableError
@@ -39,7 +40,10 @@ def rewritten(original: Checkpoint, layout: str, folder: Path) -> Checkpoint:
         raise UnavailableError("no room for a copy in its format; see --dir")
     target = str(folder / f"as-{layout}")
     if layout == "safetensors":
-        sync.convert(original.source, target, select=lambda name: True, source_format=original.format)
+        try:
+            sync.convert(original.source, target, select=lambda name: True, source_format=original.format)
+        except FormatError as error:
+            raise UnavailableError(str(error)) from None
         with sync.open(target) as checkpoint:
             return Checkpoint(target, list(checkpoint.files))
     if available_memory() < nbytes * 1.2:

@@ -80,7 +80,7 @@ def test_a_file_replaced_during_a_load_gives_the_old_tensors(model):
 
 def test_a_file_rewritten_in_place_during_an_unchecked_load_is_no_mixture(model, tmp_path):
     path, _ = model
-    sb.sync.save(tmp_path / "new.sblob", random_tensors(seed=1), metadata={"step": 4}, chunk_size=512)
+    sb.sync.save(tmp_path / "new.sblob", random_tensors(seed=1), metadata={"step": "4" * 500}, chunk_size=512)
     os.utime(path, (0, 0))
     with sb.sync.open(path, verify="off") as checkpoint:
         path.write_bytes((tmp_path / "new.sblob").read_bytes())
