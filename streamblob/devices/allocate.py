@@ -15,25 +15,28 @@ from . import cuda
 from .caller import Caller
 from .pages import advise_huge_pages
 from .placement import Place
+from .slab import Slab
 
 
-def allocate(info: TensorInfo, place: Place, caller: Caller) -> Memory:
+def allocate(info: TensorInfo, place: Place, caller: Caller, slab: Slab | None = None) -> Memory:
     """Uninitialised memory, whose `owner` is the array. On a GPU, queued work may still be using it."""
     strides = dense_strides(info.shape, info.dim_order, info.element_size)
     try:
+        ours = None
         if place.gpu is not None:
             cuda.use_gpu(place.gpu)
+        elif place.pinned:
+            ours = _pinned_bytes(info.nbytes, caller)
+        elif slab:
+            ours = slab.take(info.nbytes)
         if place.framework == "torch":
-            array = _torch_tensor(info, place, caller)
+            array = _torch_tensor(info, place, caller, ours)
             address = array.data_ptr()
         elif place.gpu is not None:
             array = _cupy_array(info, place.gpu, caller)
             address = array.data.ptr
         else:
-            pinned = _pinned_bytes(info.nbytes, caller) if place.pinned else None
-            array = np.ndarray(
-                info.shape, numpy_dtype(info.dtype), pinned, 0, strides if info.numel else None
-            )
+            array = np.ndarray(info.shape, numpy_dtype(info.dtype), ours, 0, strides if info.nbytes else None)
             address = array.__array_interface__["data"][0]
     except (MemoryError, RuntimeError) as error:
         # On the host, torch says that it is out of memory with a plain RuntimeError.
@@ -43,7 +46,7 @@ def allocate(info: TensorInfo, place: Place, caller: Caller) -> Memory:
             f"{place.device} is out of memory at {info.name!r} ({info.nbytes} bytes). Free some, or load"
             " less: select fewer tensors, use a smaller dtype, stream, or spread them with a device function"
         ) from error
-    if place.gpu is None and not place.pinned:
+    if place.gpu is None and ours is None:
         advise_huge_pages(address, info.nbytes)
     return Memory(array, address, info.dtype, info.shape, strides, place.gpu)
 
@@ -57,7 +60,7 @@ def _cupy_array(info: TensorInfo, gpu: int, caller: Caller) -> Any:
     return array.transpose([info.dim_order.index(dim) for dim in range(info.ndim)])
 
 
-def _torch_tensor(info: TensorInfo, place: Place, caller: Caller) -> Any:
+def _torch_tensor(info: TensorInfo, place: Place, caller: Caller, ours: NDArray[np.uint8] | None) -> Any:
     import torch
 
     dtype = getattr(torch, info.dtype)
@@ -65,8 +68,8 @@ def _torch_tensor(info: TensorInfo, place: Place, caller: Caller) -> Any:
         if place.gpu is not None:
             with torch.cuda.stream(caller.torch_streams.get(place.gpu)):
                 return torch.empty_strided(info.shape, info.strides, dtype=dtype, device=place.device)
-        if place.pinned and (pinned := _pinned_bytes(info.nbytes, caller)) is not None:
-            storage = torch.from_numpy(pinned).untyped_storage()
+        if ours is not None:
+            storage = torch.from_numpy(ours).untyped_storage()
             return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, info.shape, info.strides)
         return torch.empty_strided(info.shape, info.strides, dtype=dtype, device="cpu")
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import ctypes
 import mmap
 import sys
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 HUGE_PAGE = 2 << 20
+HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
 _MADV_WIPEONFORK = 18
 
 
@@ -26,8 +28,13 @@ def advise_huge_pages(address: int, nbytes: int) -> None:
     """Ask for huge pages wherever one fits whole in this range. It is only a hint."""
     start = address + -address % HUGE_PAGE
     length = (address + nbytes - start) // HUGE_PAGE * HUGE_PAGE
-    if length > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
+    if length > 0 and HAS_HUGE_PAGES:
         _madvise()(start, length, mmap.MADV_HUGEPAGE)
+
+
+def releaser(address: int, nbytes: int) -> Callable[[], object]:
+    """A function that frees these pages and leaves their addresses mapped. It works at exit too."""
+    return partial(_madvise(), address, nbytes, mmap.MADV_DONTNEED)
 
 
 def withhold_from_children(address: int, nbytes: int) -> None:

@@ -24,6 +24,10 @@ class Place(NamedTuple):
     pinned: bool = False
 
     @property
+    def is_pageable(self) -> bool:
+        return self.gpu is None and not self.pinned
+
+    @property
     def device(self) -> str:
         return "pinned" if self.pinned else "cpu" if self.gpu is None else f"cuda:{self.gpu}"
 

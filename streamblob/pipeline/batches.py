@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import chain, groupby, zip_longest
 
+from ..devices.slab import Slab
 from ..devices.transfers import Transfers
 from .catalog import Catalog
 from .outputs import Output
@@ -44,12 +45,12 @@ class Batch:
         self._runs_left = len(runs)
         return runs
 
-    def perform(self, run: list[Read], transfers: Transfers, sizes: Sizes, meter: Meter) -> None:
+    def perform(self, run: list[Read], transfers: Transfers, slab: Slab, sizes: Sizes, meter: Meter) -> None:
         """Do one run, on a worker. The first to come allocates and the last to end completes the batch."""
         routes = self._routes
         assert routes is not None
         with meter.clock() as clock, transfers.lane() as lane:
-            self._allocate(routes, transfers)
+            self._allocate(routes, transfers, slab)
             clock.lap("allocate")
             reader = Reader(lane, clock, sizes.direct_io)
             reader.perform(run)
@@ -67,11 +68,11 @@ class Batch:
         self._routes, self._long_checks = None, []
         self.complete = True
 
-    def _allocate(self, routes: Routes, transfers: Transfers) -> None:
+    def _allocate(self, routes: Routes, transfers: Transfers, slab: Slab) -> None:
         with self._lock:
             if not self.touched:
                 for output in self.outputs:
-                    output.allocate(transfers.caller)
+                    output.allocate(transfers.caller, slab)
                 for buffer in routes.private:
                     buffer.allocate()
                 transfers.wait_for_caller(output.gpu for output in self.outputs)

@@ -11,6 +11,7 @@ from ..devices.allocate import allocate
 from ..devices.blob import LoadedBlob
 from ..devices.caller import Caller
 from ..devices.placement import Place, Placement, require_dtype
+from ..devices.slab import Slab
 from ..errors import MismatchError, some_of
 from ..manifest import Entry, Storage
 from ..tensors.blob import TensorBlob
@@ -63,9 +64,9 @@ class Output:
         extents = tile.storage.extents
         return tile.storage.file, extents[0].offset if extents else 0, tile.offset
 
-    def allocate(self, caller: Caller) -> None:
+    def allocate(self, caller: Caller, slab: Slab) -> None:
         if self.place:
-            self.memory = allocate(self.info, self.place, caller)
+            self.memory = allocate(self.info, self.place, caller, slab)
         if self.gpu is None:
             self.view = self.allocated.host_bytes()
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import trio
 
 from ..devices.caller import Caller
+from ..devices.slab import Slab
 from ..devices.transfers import Transfers
 from .batches import Batch, cut_batches, side_by_side
 from .catalog import Catalog
@@ -72,6 +73,7 @@ class Reading:
         self._ledger: deque[Batch] = deque()
         self._runs: deque[tuple[Batch, list[Read], int]] = deque()
         self._admitting = trio.Lock()
+        self._slab = Slab(out.info.nbytes for out in outputs if out.place and out.place.is_pageable)
 
         files = {tile.storage.file for output in outputs for tile in output.entry.tiles}
         meter.note_unverified(catalog.unverified(files or None))
@@ -102,7 +104,7 @@ class Reading:
     async def _produce(self, transfers: Transfers, deliver: Callable[[list[Output]], None]) -> None:
         while self._runs or await self._admit():
             batch, run, share = self._runs.popleft()
-            await in_worker(batch.perform, run, transfers, self._sizes, self._meter)
+            await in_worker(batch.perform, run, transfers, self._slab, self._sizes, self._meter)
             self._meter.advance(share)
             while self._ledger and self._ledger[0].complete:
                 done = self._ledger.popleft()
