@@ -1,7 +1,5 @@
 """How blocking code in a worker thread notices that its call was cancelled."""
 
-from contextlib import suppress
-
 import trio
 
 # The longest that a worker may block between two looks for a cancel.
@@ -10,5 +8,7 @@ POLL_SECONDS = 0.05
 
 def check_cancelled() -> None:
     """Raise `trio.Cancelled` in a worker whose call was cancelled; do nothing in any other thread."""
-    with suppress(RuntimeError):
+    try:  # noqa: SIM105 - it runs for every buffer, and `suppress` would triple its time.
         trio.from_thread.check_cancelled()
+    except RuntimeError:
+        pass

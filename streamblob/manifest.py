@@ -67,18 +67,30 @@ class Storage:
     def of(cls, data: bytes) -> Storage:
         return cls(len(data), inline=data)
 
+    @property
+    def start(self) -> int:
+        """Where its first byte lies in the file."""
+        return self.extents[0].offset if self.extents else 0
+
+    @property
+    def is_one_piece(self) -> bool:
+        """Whether the file has all its bytes as they are, from `start` on."""
+        return len(self.extents) == 1 and self.extents[0][1:] == (self.nbytes, 0, None) and not self.inline
+
 
 class _InOnePiece(Storage):
     """Makes its extent on demand: with 100,000 tensors, the garbage collector's time goes by objects."""
 
-    __slots__ = ("_offset",)
+    __slots__ = ("start",)
+    start: int
+    is_one_piece = True
 
-    def __init__(self, offset: int, nbytes: int) -> None:
-        self._offset, self.nbytes, self.inline, self.file = offset, nbytes, None, 0
+    def __init__(self, start: int, nbytes: int) -> None:
+        self.start, self.nbytes, self.inline, self.file = start, nbytes, None, 0
 
     @property
     def extents(self) -> Sequence[Extent]:  # type: ignore[override]
-        return (Extent(self._offset, self.nbytes),)
+        return (Extent(self.start, self.nbytes),)
 
 
 class Fixes(NamedTuple):

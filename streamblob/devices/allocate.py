@@ -13,7 +13,7 @@ from ..tensors.info import TensorInfo, dense_strides
 from ..tensors.memory import Memory
 from . import cuda
 from .caller import Caller
-from .pages import advise_huge_pages
+from .pages import HUGE_PAGE, advise_huge_pages
 from .placement import Place
 from .slab import Slab
 
@@ -46,7 +46,7 @@ def allocate(info: TensorInfo, place: Place, caller: Caller, slab: Slab | None =
             f"{place.device} is out of memory at {info.name!r} ({info.nbytes} bytes). Free some, or load"
             " less: select fewer tensors, use a smaller dtype, stream, or spread them with a device function"
         ) from error
-    if place.gpu is None and ours is None:
+    if info.nbytes >= HUGE_PAGE and place.gpu is None and ours is None:
         advise_huge_pages(address, info.nbytes)
     return Memory(array, address, info.dtype, info.shape, strides, place.gpu)
 

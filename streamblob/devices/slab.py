@@ -17,33 +17,31 @@ from .pages import HAS_HUGE_PAGES, HUGE_PAGE, aligned_bytes, releaser
 
 # Whole pages waste at most a sixteenth of such a tensor.
 _MIN_BYTES = 16 * mmap.PAGESIZE
-# The addresses that one kept tensor can hold on to. Only pages that are touched take memory.
-_MAPPING_BYTES = 256 << 20
 
 
 class Slab:
-    """Room for one call's tensors of these sizes, to be taken in any order and on any thread."""
+    """One mapping for tensors whose sizes are reserved first, and then taken on any thread."""
 
-    def __init__(self, sizes: Iterable[int]) -> None:
-        self._untaken = sum(_in_whole_pages(nbytes) for nbytes in sizes if nbytes >= _MIN_BYTES)
-        self._pays = HAS_HUGE_PAGES and self._untaken >= HUGE_PAGE
-        self._rest = np.empty(0, np.uint8)
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._rest: NDArray[np.uint8] | None = None
         self._lock = threading.Lock()
+
+    def reserve(self, sizes: Iterable[int]) -> None:
+        self.nbytes += sum(_in_whole_pages(nbytes) for nbytes in sizes if nbytes >= _MIN_BYTES)
 
     def take(self, nbytes: int) -> NDArray[np.uint8] | None:
         """None if this tensor is better left to its framework."""
-        if nbytes < _MIN_BYTES or not self._pays:
+        if nbytes < _MIN_BYTES or self.nbytes < HUGE_PAGE or not HAS_HUGE_PAGES:
             return None
         length = _in_whole_pages(nbytes)
         with self._lock:
-            if length > len(self._rest):
-                try:
-                    self._rest = aligned_bytes(max(length, min(self._untaken, _MAPPING_BYTES)))
-                except OSError as error:
-                    raise MemoryError from error
-            pages, self._rest = self._rest[:length], self._rest[length:]
-            self._untaken -= length
-        return np.asarray(_Share(pages, nbytes))
+            try:
+                rest = aligned_bytes(self.nbytes) if self._rest is None else self._rest
+            except OSError as error:
+                raise MemoryError from error
+            self._rest = rest[length:]
+        return np.asarray(_Share(rest[:length], nbytes))
 
 
 class _Share:

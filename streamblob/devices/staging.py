@@ -59,7 +59,9 @@ class Buffer:
 
     @property
     def is_free(self) -> bool:
-        return all(event.done for event in self._pending)
+        while self._pending and self._pending[-1].done:
+            self._pending.pop()
+        return not self._pending
 
     def wait(self) -> None:
         # `done` keeps the GIL but hides errors; `synchronize` drops it and raises them.
@@ -112,11 +114,14 @@ class Pool:
         self._made = 0
         self._allowance = allowance
         self._returned: deque[Buffer] = deque()
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
 
     def take(self, pin_for: int | None = None) -> Buffer:
         """A buffer that no copy is using. All takers from one pool pin, or none does."""
-        with self._changed:
+        with self._lock:
+            if self._returned and self._returned[0].is_free:
+                return self._returned.popleft()
             buffer = self._oldest_or_room()
         if buffer is None:
             return self._make(pin_for)
@@ -148,7 +153,7 @@ class Pool:
         return buffer
 
     def give_back(self, buffer: Buffer) -> None:
-        with self._changed:
+        with self._lock:
             self._returned.append(buffer)
             self._changed.notify()
 

@@ -7,7 +7,6 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -138,7 +137,8 @@ class Lane:
         return stream
 
     def take_pinned(self, gpu: int) -> Buffer:
-        self._stream(gpu)
+        if gpu not in self._tracks:
+            self._stream(gpu)
         return self.pinned.take(gpu)
 
     def release_pinned(self, buffer: Buffer) -> None:
@@ -154,9 +154,10 @@ class Lane:
         """Wait for this lane's copies: on every GPU, even if one of them has failed."""
         if self._undrained:
             self._unmarked.clear()
-            with ExitStack() as waits:
-                while self._undrained:
-                    waits.callback(self._wait_for, self._undrained.pop())
+            try:
+                self._wait_for(self._undrained.pop())
+            finally:
+                self.drain()
 
     def _wait_for(self, gpu: int) -> None:
         event = self._tracks[gpu].event

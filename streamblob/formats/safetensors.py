@@ -64,8 +64,10 @@ def _recognises(head: bytes, source: Input) -> bool:
 
 def _parse(source: Input) -> Manifest:
     use_table = source.verify and source.use_table
-    header = _read_header(source, use_table)
-    checks = _embedded_table(header, source) if use_table else None
+    length = int.from_bytes(source.read(0, 8), "little")
+    leading = _leading_table(source) if use_table else None
+    header = _read_header(source, length, leading)
+    checks = _embedded_table(header, source, leading) if use_table else None
     described = json.loads(header[8:].decode(), object_pairs_hook=_without_repeats)
     metadata = described.pop(_METADATA, None) or {}
     metadata.pop(_TABLE_KEY, None)
@@ -99,14 +101,13 @@ def _parse(source: Input) -> Manifest:
     )
 
 
-def _read_header(source: Input, use_table: bool) -> bytes:
-    length = int.from_bytes(source.read(0, 8), "little")
+def _read_header(source: Input, length: int, leading: table.Table | None) -> bytes:
     # A table in its usual place tells a damaged length from a cut file, and how long that was.
-    if use_table and (checks := _leading_table(source)):
-        if [check.length for check in checks.structure] != [8 + length]:
+    if leading:
+        if [check.length for check in leading.structure] != [8 + length]:
             raise checksum_failure(source.name, 0, 8, hint=table.STALE_HINT)
         if 8 + length > source.size:
-            source.need(checks.size)
+            source.need(leading.size)
     if length > MAX_HEADER_BYTES:
         raise ValueError(f"a header of {length} bytes is over the limit of {MAX_HEADER_BYTES}")
     return source.read(0, 8 + length)
@@ -130,10 +131,10 @@ def _leading_table(source: Input) -> table.Table | None:
     return None
 
 
-def _embedded_table(header: bytes, source: Input) -> table.Table | None:
+def _embedded_table(header: bytes, source: Input, leading: table.Table | None) -> table.Table | None:
     if not (found := _TABLE_VALUE.search(header)):
         return None
-    checks = table.decode(found[1], source.name, found.start(1))
+    checks = leading or table.decode(found[1], source.name, found.start(1))
     blanked = header[: found.start(1)] + b" " * len(found[1]) + header[found.end(1) :]
     if checks.structure != [Check(0, len(header), crc32(blanked))]:
         raise checksum_failure(source.name, 0, len(header), hint=table.STALE_HINT)

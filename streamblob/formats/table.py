@@ -27,14 +27,14 @@ _TEXT = re.compile(rb"(streamblob-crc32 (\d{1,9}) ([A-Za-z0-9+/=]*)) ([0-9a-f]{8
 
 
 class Table(NamedTuple):
-    """Checks that tile a file: those over tensors' bytes, and those over all the rest."""
+    """Ascending checks that tile a file: those over tensors' bytes, and those over all the rest."""
 
     data: list[Check]
     structure: list[Check]
 
     @property
     def size(self) -> int:
-        return sum(check.length for checks in self for check in checks)
+        return max((checks[-1].offset + checks[-1].length for checks in self if checks), default=0)
 
     def hold_against(self, name: str, size: int) -> None:
         """Raise unless a file of this size can be the one that the table describes."""

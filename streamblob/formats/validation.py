@@ -71,6 +71,8 @@ def _checked_nbytes(entry: Entry, tile: Tile) -> int:
 
 
 def _checked_end(storage: Storage) -> int:
+    if storage.is_one_piece and storage.start >= 0 and storage.nbytes >= 0:
+        return storage.start + storage.nbytes
     place = len(storage.inline or b"")
     end = 0
     for offset, length, held, encoding in storage.extents:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby, zip_longest
 
 from ..devices.slab import Slab
@@ -26,6 +26,7 @@ class Batch:
     def __init__(self, outputs: list[Output]) -> None:
         self.outputs = outputs
         self.nbytes = sum(output.info.nbytes for output in outputs)
+        self.slab: Slab | None = None
         self.touched = False
         self.complete = False
         self._lock = threading.Lock()
@@ -45,12 +46,12 @@ class Batch:
         self._runs_left = len(runs)
         return runs
 
-    def perform(self, run: list[Read], transfers: Transfers, slab: Slab, sizes: Sizes, meter: Meter) -> None:
+    def perform(self, run: list[Read], transfers: Transfers, sizes: Sizes, meter: Meter) -> None:
         """Do one run, on a worker. The first to come allocates and the last to end completes the batch."""
         routes = self._routes
         assert routes is not None
         with meter.clock() as clock, transfers.lane() as lane:
-            self._allocate(routes, transfers, slab)
+            self._allocate(routes, transfers)
             clock.lap("allocate")
             reader = Reader(lane, clock, sizes.direct_io)
             reader.perform(run)
@@ -68,11 +69,11 @@ class Batch:
         self._routes, self._long_checks = None, []
         self.complete = True
 
-    def _allocate(self, routes: Routes, transfers: Transfers, slab: Slab) -> None:
+    def _allocate(self, routes: Routes, transfers: Transfers) -> None:
         with self._lock:
             if not self.touched:
                 for output in self.outputs:
-                    output.allocate(transfers.caller, slab)
+                    output.allocate(transfers.caller, self.slab)
                 for buffer in routes.private:
                     buffer.allocate()
                 transfers.wait_for_caller(output.gpu for output in self.outputs)
@@ -104,6 +105,16 @@ def _read_as_one(first: Output, second: Output, catalog: Catalog) -> bool:
     return bool(extent.encoding) or any(
         check[:2] == extent[:2] for check in shard.manifest.checks[at : at + 1]
     )
+
+
+def share_slabs(batches: Iterable[Batch], size: int) -> None:
+    """Give batches that are read one after the other a slab of about `size` bytes between them."""
+    slab = Slab()
+    for batch in batches:
+        slab.reserve(out.info.nbytes for out in batch.outputs if out.place and out.place.is_pageable)
+        batch.slab = slab
+        if slab.nbytes >= size:
+            slab = Slab()
 
 
 def side_by_side(batches: Iterator[Batch]) -> list[Batch]:

@@ -13,10 +13,10 @@ from ..devices.caller import Caller
 from ..errors import ChecksumError, some_of
 from ..manifest import Check, Extent
 from .catalog import Catalog, Shard
-from .plan import LongCheck, Read, cut_runs, long_checks, pack
+from .plan import LongCheck, Read, cut_runs, long_checks, plan_checks
 from .reader import Reader
 from .report import Meter
-from .routes import decode
+from .sinks import decode
 from .tuning import Sizes, Tuning
 from .workers import entered, in_order, in_worker, map_in_workers
 
@@ -31,7 +31,9 @@ async def check_all(shards: Sequence[Shard], catalog: Catalog, tuning: Tuning | 
     damage: list[ChecksumError] = []
 
     def plan() -> tuple[list[Read], list[tuple[Shard, Extent]]]:
-        reads = [read for shard in shards for read in pack(shard, shard.manifest.checks, sizes.buffer_size)]
+        reads = [
+            read for shard in shards for read in plan_checks(shard, shard.manifest.checks, sizes.buffer_size)
+        ]
         return reads, [(shard, extent) for shard in shards for extent in _checked_once_decoded(shard)]
 
     reads, encoded = await in_worker(plan)
@@ -119,5 +121,5 @@ async def block_crcs(
             finally:
                 transfers.scratch.give_back(buffer)
 
-        await in_order(await in_worker(pack, shard, blocks, sizes.buffer_size), perform, sizes.workers)
+        await in_order(await in_worker(plan_checks, shard, blocks, sizes.buffer_size), perform, sizes.workers)
     return crcs

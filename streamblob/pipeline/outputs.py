@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ..devices.allocate import allocate
@@ -61,10 +62,9 @@ class Output:
     def position(self) -> tuple[int, int, int]:
         """Sorts outputs by where their bytes begin."""
         tile = self.entry.tiles[0]
-        extents = tile.storage.extents
-        return tile.storage.file, extents[0].offset if extents else 0, tile.offset
+        return tile.storage.file, tile.storage.start, tile.offset
 
-    def allocate(self, caller: Caller, slab: Slab) -> None:
+    def allocate(self, caller: Caller, slab: Slab | None) -> None:
         if self.place:
             self.memory = allocate(self.info, self.place, caller, slab)
         if self.gpu is None:
@@ -190,4 +190,4 @@ def fresh_outputs(
 
 
 def in_file_order(outputs: Iterable[Output]) -> list[Output]:
-    return sorted(outputs, key=lambda output: output.position)
+    return sorted(outputs, key=attrgetter("position"))

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
 from operator import itemgetter
 
 from zlib_ng.zlib_ng import crc32_combine
 
 from ..manifest import Check
 from .catalog import Shard
-from .routes import Piece
+from .sinks import Piece
 
 # Unwanted bytes between wanted ones are read too, up to this many, to save a call or a request.
 _LOCAL_GAP, _REMOTE_GAP = 4096, 256 << 10
@@ -48,7 +48,7 @@ class LongCheck:
 
 def plan_reads(shard: Shard, pieces: list[Piece], buffer_size: int) -> list[Read]:
     pieces.sort(key=itemgetter(0))
-    reads = pack(shard, _stretches(shard, pieces), buffer_size)
+    reads = _pack(shard, _stretches(shard, pieces), buffer_size)
     first = 0
     for piece in pieces:
         offset, length, sink, place = piece
@@ -56,57 +56,71 @@ def plan_reads(shard: Shard, pieces: list[Piece], buffer_size: int) -> list[Read
             continue
         while reads[first].end <= offset:
             first += 1
-        if offset + length <= reads[first].end:
-            reads[first].pieces.append(piece)
-            continue
-        at, number = offset, first
-        while at < offset + length:
-            end = min(offset + length, reads[number].end)
-            reads[number].pieces.append(Piece(at, end - at, sink, place + at - offset))
-            at, number = end, number + 1
+        number, end = first, offset + length
+        while (read := reads[number]).end < end:
+            read.pieces.append((offset, read.end - offset, sink, place))
+            offset, place, number = read.end, place + read.end - offset, number + 1
+        read.pieces.append(piece if number == first else (offset, end - offset, sink, place))
     return reads
 
 
-def _stretches(shard: Shard, pieces: Sequence[Piece]) -> Iterator[Check | range]:
-    """Each check that covers a piece, once, and the ranges of pieces that none covers."""
+def _spans(pieces: Iterable[Piece]) -> Iterator[tuple[int, int]]:
+    """The bytes of ascending pieces, joined where they touch."""
+    start = end = 0
+    for offset, length, _, _ in pieces:
+        if offset > end:
+            if end > start:
+                yield start, end
+            start = offset
+        end = max(end, offset + length)
+    if end > start:
+        yield start, end
+
+
+def _stretches(shard: Shard, pieces: Iterable[Piece]) -> Iterator[tuple[int, int, Check | None]]:
+    """Each check that covers a piece, once, and the bytes of pieces that none covers."""
     checks, starts = shard.manifest.checks, shard.check_starts
     at = 0
-    for offset, length, _, _ in pieces:
-        at, end = max(at, offset), offset + length
-        while at < end:
-            following = bisect_right(starts, at)
-            if following and at < starts[following - 1] + checks[following - 1].length:
-                yield (check := checks[following - 1])
-                at = check.offset + check.length
-            else:
-                stop = min(end, starts[following]) if following < len(starts) else end
-                yield range(at, stop)
-                at = stop
+    for start, end in _spans(pieces):
+        at = max(at, start)
+        for check in checks[max(0, bisect_right(starts, at) - 1) : bisect_left(starts, end)]:
+            offset, length, _ = check
+            if offset + length > at:
+                if offset > at:
+                    yield at, offset, None
+                at = offset + length
+                yield offset, at, check
+        if at < end:
+            yield at, end, None
 
 
-def pack(shard: Shard, stretches: Iterable[Check | range], buffer_size: int) -> list[Read]:
+def plan_checks(shard: Shard, checks: Iterable[Check], buffer_size: int) -> list[Read]:
+    """Reads that cover ascending checks, and deliver nothing."""
+    return _pack(shard, ((check.offset, check.offset + check.length, check) for check in checks), buffer_size)
+
+
+def _pack(shard: Shard, stretches: Iterable[tuple[int, int, Check | None]], buffer_size: int) -> list[Read]:
     """Reads for ascending stretches: short ones share a read, long ones span several."""
     gap = _REMOTE_GAP if shard.file.remote else _LOCAL_GAP
     reads: list[Read] = []
-    for stretch in stretches:
-        check = stretch if isinstance(stretch, Check) else None
-        start, end = (stretch[0], stretch[0] + stretch[1]) if check else (stretch[0], stretch[-1] + 1)
-        last = reads[-1] if reads else None
-        if last and not last.long and start - last.end <= gap and end - last.offset <= buffer_size:
+    last = None
+    for start, end, check in stretches:
+        if last and start - last.end <= gap and end - last.offset <= buffer_size:
             last.end = end
         elif end - start <= buffer_size:
-            reads.append(Read(shard, start, end))
+            reads.append(last := Read(shard, start, end))
         else:
             long = LongCheck(check) if check else None
             parts = [
                 Read(shard, at, min(end, at + buffer_size), long) for at in range(start, end, buffer_size)
             ]
             reads += parts
+            last = None if long else parts[-1]
             if long:
                 long.reads = parts
             continue
         if check:
-            reads[-1].checks.append(check)
+            last.checks.append(check)
     return reads
 
 

@@ -13,11 +13,10 @@ from ..cancellation import check_cancelled
 from ..devices.staging import Buffer
 from ..devices.transfers import Lane
 from ..errors import ChecksumError
-from ..manifest import Check
 from .outputs import Output
 from .plan import LongCheck, Read
 from .report import Clock
-from .routes import Gather
+from .sinks import Gather
 
 # Pieces smaller than this, on average, share one staged read and one CRC call.
 _MIN_DIRECT_PIECE = 64 << 10
@@ -72,9 +71,11 @@ class Reader:
     def _perform(self, read: Read, cold: bool) -> None:
         gpu = None
         gathers = False
-        for piece in read.pieces:
-            gathers = gathers or type(piece.sink) is Gather
-            gpu = gpu if piece.sink.gpu is None else piece.sink.gpu
+        for _, _, sink, _ in read.pieces:
+            if type(sink) is Gather:
+                gathers = True
+            elif sink.gpu is not None:
+                gpu = sink.gpu
         if gpu is not None and not gathers:
             buffer = self._lane.take_pinned(gpu)
             self._clock.lap("wait")
@@ -83,7 +84,7 @@ class Reader:
             finally:
                 self._lane.release_pinned(buffer)
         elif not (gathers or cold) and (views := self._destinations(read)):
-            self._checked(read, lambda: self._read_into(read, views))
+            self._fill(read, views)
             return
         else:
             # A gather takes pinned buffers for its results, so it must not hold one for its input.
@@ -113,77 +114,65 @@ class Reader:
             views.append(self._own_scratch().view[at - read.offset : read.end - read.offset])
         return views
 
-    def _read_into(self, read: Read, views: list[memoryview]) -> list[memoryview]:
-        read.shard.file.read_into(read.offset, views)
-        return views
-
     def _stage(self, read: Read, buffer: Buffer, cold: bool, *, pinned: bool) -> None:
         length = read.end - read.offset
-        skip = 0
-
-        def fetch() -> list[memoryview]:
-            nonlocal skip
-            if not cold:
-                return self._read_into(read, [buffer.view[:length]])
+        if cold:
             skip = read.shard.file.read_through(read.offset, length, buffer.view)
-            return [buffer.view[skip : skip + length]]
-
-        self._checked(read, fetch)
+            self._check(read, [buffer.view[skip : skip + length]])
+        else:
+            skip = 0
+            self._fill(read, [buffer.view[:length]])
         base = skip - read.offset
         for offset, count, sink, place in read.pieces:
             at = base + offset
             if isinstance(sink, Gather):
                 sink.take(buffer.view[at : at + count], place, self._lane)
             elif sink.view is None:
-                assert isinstance(sink, Output) and sink.gpu is not None
-                self._send(sink, sink.gpu, place, buffer, at, count, pinned)
+                assert isinstance(sink, Output) and sink.memory and sink.gpu is not None
+                if pinned:
+                    self._lane.start_copy(sink.gpu, sink.memory.address + place, buffer.address + at, count)
+                else:
+                    as_bytes = sink.memory._replace(dtype="uint8")
+                    self._lane.put(as_bytes, place, (1,), buffer.array[at : at + count], "uint8")
             elif count < _MIN_DIRECT_PIECE:
                 sink.view[place : place + count] = buffer.view[at : at + count]
             else:
                 # Unlike a memoryview, NumPy drops the GIL for the copy.
                 np.asarray(sink.view)[place : place + count] = buffer.array[at : at + count]
 
-    def _send(
-        self, sink: Output, gpu: int, place: int, buffer: Buffer, at: int, count: int, pinned: bool
-    ) -> None:
-        memory = sink.allocated
-        if pinned:
-            self._lane.start_copy(gpu, memory.address + place, buffer.address + at, count)
-        else:
-            self._lane.put(
-                memory._replace(dtype="uint8"), place, (1,), buffer.array[at : at + count], "uint8"
-            )
+    def _fill(self, read: Read, views: list[memoryview], is_retry: bool = False) -> None:
+        read.shard.file.read_into(read.offset, views)
+        self._check(read, views, is_retry)
 
-    def _checked(self, read: Read, fetch: Callable[[], list[memoryview]]) -> None:
-        for _ in range(2 if read.shard.file.remote else 1):
-            views = fetch()
-            self._clock.bytes_read += read.end - read.offset
-            self._clock.lap("read")
-            if read.long:
-                read.crc = _crc(views, 0, read.end - read.offset)
-            failed = _failed(read, views)
-            self._clock.lap("checksum")
-            if not failed:
-                return
-        for check in failed:
-            self._on_damage(read.shard.damage(check.offset, check.offset + check.length))
+    def _check(self, read: Read, views: list[memoryview], is_retry: bool = False) -> None:
+        self._clock.bytes_read += read.end - read.offset
+        self._clock.lap("read")
+        if read.long:
+            read.crc = _crc(views, 0, read.end - read.offset)
+        elif not read.checks:
+            return
+        passed = read.long or _passes(read, views)
+        self._clock.lap("checksum")
+        if passed:
+            return
+        if read.shard.file.remote and not is_retry:
+            return self._fill(read, views, is_retry=True)
+        for offset, length, crc in read.checks:
+            if _crc(views, offset - read.offset, offset + length - read.offset) != crc:
+                self._on_damage(read.shard.damage(offset, offset + length))
 
 
-def _failed(read: Read, views: Sequence[memoryview]) -> list[Check]:
-    """One CRC call for each unbroken row of checks; they are looked at singly only after a mismatch."""
-    rows: list[list[int]] = []
+def _passes(read: Read, views: Sequence[memoryview]) -> bool:
+    """One CRC call for each unbroken row of checks."""
+    start = end = read.offset
+    joined = 0
     for offset, length, crc in read.checks:
-        if rows and rows[-1][1] == offset:
-            rows[-1][1:] = offset + length, crc32_combine(rows[-1][2], crc, length)
-        else:
-            rows.append([offset, offset + length, crc])
-    if all(_crc(views, start - read.offset, end - read.offset) == crc for start, end, crc in rows):
-        return []
-    return [
-        check
-        for check in read.checks
-        if _crc(views, check.offset - read.offset, check.offset + check.length - read.offset) != check.crc
-    ]
+        if offset != end:
+            if _crc(views, start - read.offset, end - read.offset) != joined:
+                return False
+            start, joined = offset, 0
+        end, joined = offset + length, crc32_combine(joined, crc, length)
+    return _crc(views, start - read.offset, end - read.offset) == joined
 
 
 def _crc(views: Sequence[memoryview], start: int, end: int) -> int:

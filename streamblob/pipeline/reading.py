@@ -8,9 +8,8 @@ from collections.abc import Callable, Sequence
 import trio
 
 from ..devices.caller import Caller
-from ..devices.slab import Slab
 from ..devices.transfers import Transfers
-from .batches import Batch, cut_batches, side_by_side
+from .batches import Batch, cut_batches, share_slabs, side_by_side
 from .catalog import Catalog
 from .outputs import Output
 from .plan import Read
@@ -20,6 +19,8 @@ from .workers import entered, in_worker
 
 # A remote run is one request, so a batch spans several to keep its last request from being short.
 _REMOTE_RUNS_PER_BATCH = 4
+# Only its end lies in small pages. One kept tensor holds on to its addresses, though not to its memory.
+_SLAB_BYTES = 256 << 20
 
 
 class ReadAhead:
@@ -70,10 +71,10 @@ class Reading:
             outputs, catalog, min(batch_size, read_ahead.limit) if read_ahead else batch_size
         )
         self._waiting = deque(batches if read_ahead else side_by_side(batches))
+        share_slabs(self._waiting, (read_ahead.limit // 4) if read_ahead else _SLAB_BYTES)
         self._ledger: deque[Batch] = deque()
         self._runs: deque[tuple[Batch, list[Read], int]] = deque()
         self._admitting = trio.Lock()
-        self._slab = Slab(out.info.nbytes for out in outputs if out.place and out.place.is_pageable)
 
         files = {tile.storage.file for output in outputs for tile in output.entry.tiles}
         meter.note_unverified(catalog.unverified(files or None))
@@ -104,7 +105,7 @@ class Reading:
     async def _produce(self, transfers: Transfers, deliver: Callable[[list[Output]], None]) -> None:
         while self._runs or await self._admit():
             batch, run, share = self._runs.popleft()
-            await in_worker(batch.perform, run, transfers, self._slab, self._sizes, self._meter)
+            await in_worker(batch.perform, run, transfers, self._sizes, self._meter)
             self._meter.advance(share)
             while self._ledger and self._ledger[0].complete:
                 done = self._ledger.popleft()

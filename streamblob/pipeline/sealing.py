@@ -36,15 +36,15 @@ def table_location(parsed: Parsed) -> Location:
     return location
 
 
+def write_table(location: Location, blocks: table.Table) -> None:
+    with location.create() as file:
+        file.write(table.encode(blocks).encode() + b"\n")
+
+
 async def seal(parsed: Parsed, sha256: str | None, tuning: Tuning | None, meter: Meter) -> str:
     """Write the table and put it to use; return its name."""
     location = table_location(parsed)
     blocks = await scan(parsed, sha256, tuning, meter)
-
-    def write() -> None:
-        with location.create() as file:
-            file.write(table.encode(blocks).encode() + b"\n")
-
-    await in_worker(write)
+    await in_worker(write_table, location, blocks)
     adopt_table(parsed.shard.manifest, blocks)
     return location.name

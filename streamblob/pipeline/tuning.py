@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..devices.caller import Caller
 from ..devices.staging import KEPT_PINNED_BYTES
@@ -36,7 +37,7 @@ class Tuning:
         read_ahead: how far `stream` and `convert` may be ahead of their consumer, in bytes.
         streams: CUDA copy streams for each GPU.
         direct_io: bypass the page cache always, never, or (None) for what is not cached, unless
-            torchrun has started other ranks on this machine.
+            this is one of several ranks, which should share the cache.
     """
 
     workers: int | None = None
@@ -104,8 +105,12 @@ class Sizes(NamedTuple):
 
 
 def _ranks_share_the_cache() -> bool:
-    """Under torchrun, reads past the page cache would fetch the same bytes once for each local rank."""
-    return os.environ.get("LOCAL_WORLD_SIZE", "1") != "1"
+    """Reads past the page cache would fetch the same bytes once for each rank on this machine."""
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return os.environ["LOCAL_WORLD_SIZE"] != "1"
+    # Launchers other than torchrun, such as vLLM's, do not say which ranks are neighbours.
+    ranks: Any = sys.modules.get("torch.distributed")
+    return hasattr(ranks, "get_world_size") and ranks.is_initialized() and ranks.get_world_size() > 1
 
 
 def round_up(nbytes: int) -> int:

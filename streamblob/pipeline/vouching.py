@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 
 import trio
 
@@ -13,7 +14,7 @@ from . import sealing
 from .parsing import Parsed, adopt_table
 from .report import Meter
 from .tuning import usable_cores
-from .workers import first_error, in_worker
+from .workers import in_worker, together
 
 _MAX_AT_ONCE = 8
 
@@ -22,15 +23,8 @@ async def seal_vouched(files: Sequence[Parsed]) -> None:
     digests = await in_worker(lambda: [parsed.location.known_sha256() for parsed in files])
     # One sha256 cannot be shared between cores, so the shards are.
     turns = trio.Semaphore(min(_MAX_AT_ONCE, usable_cores()))
-    try:
-        async with trio.open_nursery() as nursery:
-            for parsed, digest in zip(files, digests, strict=True):
-                if digest:
-                    nursery.start_soon(_seal, parsed, digest, turns)
-        return
-    except BaseExceptionGroup as group:
-        error = first_error(group)
-    raise error
+    vouched = zip(files, digests, strict=True)
+    await together(partial(_seal, parsed, digest, turns) for parsed, digest in vouched if digest)
 
 
 async def _seal(parsed: Parsed, sha256: str, turns: trio.Semaphore) -> None:
@@ -49,8 +43,7 @@ async def _seal(parsed: Parsed, sha256: str, turns: trio.Semaphore) -> None:
 
 def _keep(parsed: Parsed, blocks: table.Table) -> None:
     try:
-        with sealing.table_location(parsed).create() as file:
-            file.write(table.encode(blocks).encode() + b"\n")
+        sealing.write_table(sealing.table_location(parsed), blocks)
     except (SourceError, FileNotFoundError) as error:
         logging.getLogger("streamblob").warning(
             "%s will be hashed again at its next load, unless STREAMBLOB_CACHE names a writable folder: %s",

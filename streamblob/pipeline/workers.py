@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, TypeVar, cast
 
 import trio
 
@@ -15,18 +15,24 @@ from ..cancellation import POLL_SECONDS, check_cancelled
 T = TypeVar("T")
 R = TypeVar("R")
 
-_UNLIMITED: trio.lowlevel.RunVar[trio.CapacityLimiter] = trio.lowlevel.RunVar("unlimited")
+
+class _Unlimited:
+    """Callers bound their own threads. One of trio's limiters would cost each hop a turn of the loop."""
+
+    async def acquire_on_behalf_of(self, borrower: object) -> None:
+        pass
+
+    def release_on_behalf_of(self, borrower: object) -> None:
+        pass
+
+
+_UNLIMITED = cast(trio.CapacityLimiter, _Unlimited())
 
 
 async def in_worker(function: Callable[..., R], *args: Any, shielded: bool = False) -> R:
     """Run on a worker thread. If `shielded`, it starts and ends whether or not the call is cancelled."""
-    # Callers bound their own number of threads, which trio's default of 40 must not cap.
-    try:
-        limiter = _UNLIMITED.get()
-    except LookupError:
-        _UNLIMITED.set(limiter := trio.CapacityLimiter(math.inf))
     with trio.CancelScope(shield=True) if shielded else nullcontext():
-        return await trio.to_thread.run_sync(function, *args, limiter=limiter)
+        return await trio.to_thread.run_sync(function, *args, limiter=_UNLIMITED)
 
 
 @asynccontextmanager
@@ -51,11 +57,12 @@ async def entered(manager: AbstractContextManager[T]) -> AsyncIterator[T]:
         raise
 
 
-async def _on_each_worker(work: Callable[[], None], workers: int) -> None:
+async def together(tasks: Iterable[Callable[[], Awaitable[object]]]) -> None:
+    """Run tasks side by side. The first error cancels the rest, and is raised as it is."""
     try:
         async with trio.open_nursery() as nursery:
-            for _ in range(workers):
-                nursery.start_soon(in_worker, work)
+            for task in tasks:
+                nursery.start_soon(task)
         return
     except BaseExceptionGroup as group:
         error = first_error(group)
@@ -71,7 +78,7 @@ async def map_in_workers(function: Callable[[T], R], items: Sequence[T], workers
             check_cancelled()
             results[position] = function(items[position])
 
-    await _on_each_worker(work, min(workers, len(items)))
+    await together([partial(in_worker, work)] * min(workers, len(items)))
     return results
 
 
@@ -107,7 +114,7 @@ async def in_order(
                 turn += 1
                 changed.notify_all()
 
-    await _on_each_worker(work, workers)
+    await together([partial(in_worker, work)] * workers)
 
 
 def first_error(error: BaseException) -> BaseException:

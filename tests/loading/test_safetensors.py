@@ -83,7 +83,9 @@ def test_report_metadata_and_pickling(model):
         weights.report.bytes_read == weights.report.bytes_delivered == sum(t.nbytes for t in tensors.values())
     )
     assert weights.report.seconds > 0
-    assert {"open", "read", "checksum"} <= set(weights.report.stages)
+    assert {"open", "read"} <= set(weights.report.stages) and "checksum" not in weights.report.stages
+    sb.sync.seal(path)
+    assert sb.sync.load(path).report.stages["checksum"] > 0
     for plain in (pickle.loads(pickle.dumps(weights)), weights.tree()):
         assert type(plain) is dict
         assert_same(plain, tensors)

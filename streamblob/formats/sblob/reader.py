@@ -95,7 +95,8 @@ def add_tensor(manifest: Manifest, described: Any, records: list[int], at: int) 
     if part_of := described.get("part_of"):
         steps = zip(part_of["start"], part_of["step"], stored.shape, strict=True)
         shape, region = part_of["shape"], tuple(range(i, i + step * n, step) for i, step, n in steps)
-    tiles = (Tile(Storage(place, extents), strides=stored.strides if region else None, region=region),)
+    storage = Storage.at(extents[0].offset, place) if len(extents) == 1 else Storage(place, extents)
+    tiles = (Tile(storage, strides=stored.strides if region else None, region=region),)
     for name in described["names"]:
         same = region is None and name == stored.name
         manifest.entries.append(Entry(stored if same else _info(described, name, shape), tiles))
