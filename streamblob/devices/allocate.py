@@ -69,8 +69,7 @@ def _torch_tensor(info: TensorInfo, place: Place, caller: Caller, ours: NDArray[
             with torch.cuda.stream(caller.torch_streams.get(place.gpu)):
                 return torch.empty_strided(info.shape, info.strides, dtype=dtype, device=place.device)
         if ours is not None:
-            storage = torch.from_numpy(ours).untyped_storage()
-            return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, info.shape, info.strides)
+            return torch.frombuffer(ours, dtype=dtype).as_strided_(info.shape, info.strides)
         return torch.empty_strided(info.shape, info.strides, dtype=dtype, device="cpu")
 
 
