@@ -16,6 +16,8 @@ from ..storage.base import File
 from ..tensors.part import positions_in
 from ..tensors.tree import DROP, Ref, map_leaves
 
+_SAMPLED_FILES = 4
+
 
 @dataclass(eq=False)
 class Shard:
@@ -118,6 +120,11 @@ class Catalog:
         if isinstance(self.tree, dict):
             self.tree.update({name: Ref(name) for name in self.entries if name not in named})
         return self
+
+    def is_cold(self) -> bool:
+        """Whether reads will wait on a disk, going by a few of the files."""
+        sample = self.shards[:: len(self.shards) // _SAMPLED_FILES + 1]
+        return any(shard.file.is_cold(0, shard.file.size) for shard in sample)
 
     def without_checks(self) -> Catalog:
         unchecked = copy.copy(self)

@@ -27,7 +27,7 @@ _DECODING_WORKERS = 2
 async def check_all(shards: Sequence[Shard], catalog: Catalog, tuning: Tuning | None, meter: Meter) -> None:
     """Raises one `ChecksumError` for everything that is damaged."""
     total = sum(check.length for shard in shards for check in shard.manifest.checks)
-    sizes = Sizes.of(tuning, nbytes=total, remote=catalog.remote)
+    sizes = Sizes.of(tuning, nbytes=total, remote=catalog.remote, cold=catalog.is_cold())
     damage: list[ChecksumError] = []
 
     def plan() -> tuple[list[Read], list[tuple[Shard, Extent]]]:

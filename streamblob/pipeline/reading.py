@@ -65,7 +65,9 @@ class Reading:
         self._meter = meter
         self._read_ahead = read_ahead
         nbytes = sum(output.info.nbytes for output in outputs)
-        self._sizes = Sizes.of(tuning, nbytes=nbytes, remote=catalog.remote, streaming=bool(read_ahead))
+        self._sizes = Sizes.of(
+            tuning, nbytes=nbytes, remote=catalog.remote, cold=catalog.is_cold(), streaming=bool(read_ahead)
+        )
         batch_size = self._sizes.run_size * (_REMOTE_RUNS_PER_BATCH if catalog.remote else 1)
         batches = cut_batches(
             outputs, catalog, min(batch_size, read_ahead.limit) if read_ahead else batch_size

@@ -73,12 +73,14 @@ class Sizes(NamedTuple):
         *,
         nbytes: int = 0,
         remote: bool = False,
+        cold: bool = False,
         chunk_size: int = 0,
         streaming: bool = False,
     ) -> Sizes:
         """`nbytes` is the whole job, which is cut so that every worker has some of it until the end."""
         tuning = tuning or Tuning()
-        local_workers = max(_MIN_WORKERS, min(_MAX_WORKERS, usable_cores()))
+        # A disk is fast only while many reads wait on it, however few the cores.
+        local_workers = _MAX_WORKERS if cold else max(_MIN_WORKERS, min(_MAX_WORKERS, usable_cores()))
         workers = tuning.workers or (_REMOTE_WORKERS if remote else local_workers)
         buffer_size = round_up(max(tuning.buffer_size or _BUFFER_SIZE, chunk_size))
         affordable = max(1, KEPT_PINNED_BYTES // (buffer_size + 2 * ALIGNMENT))

@@ -1,7 +1,9 @@
 """When reads go past the page cache."""
 
 import errno
+import itertools
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from safetensors.numpy import save_file
 import streamblob as sb
 from streamblob.bench.machine import cached_share, evict
 from streamblob.pipeline.tuning import Sizes
+from streamblob.storage.local_file import LocalFile
 from tests.ranks import world
 from tests.support import assert_same
 
@@ -54,6 +57,22 @@ def test_a_cold_file_is_read_past_the_cache(cold_model, direct_opens):
     path, tensors = cold_model
     assert_same(sb.sync.load(path), tensors)
     assert direct_opens
+
+
+def test_a_cold_file_gets_many_readers_on_few_cores(cold_model, monkeypatch):
+    path, tensors = cold_model
+    monkeypatch.setattr("streamblob.pipeline.tuning.usable_cores", lambda: 1)
+    # Opens only once eight reads are under way at the same time.
+    gate, turns, real_read = threading.Barrier(8, timeout=20), itertools.count(), LocalFile.read_through
+
+    def gated(*args):
+        if next(turns) < gate.parties:
+            gate.wait()
+        return real_read(*args)
+
+    monkeypatch.setattr(LocalFile, "read_through", gated)
+    assert_same(sb.sync.load(path), tensors)
+    assert next(turns) >= gate.parties
 
 
 def test_ranks_of_torchrun_read_a_cold_file_through_the_cache(cold_model, direct_opens, monkeypatch):
