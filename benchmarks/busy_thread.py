@@ -1,16 +1,13 @@
 """A load beside a Python thread that never lets go of the GIL unasked, as in a busy server. No target."""
 
-import ctypes
 import threading
 
 import safetensors.numpy
-from harness import MIB, arguments, interleaved, scratch
+from harness import MIB, always_fresh_pages, arguments, interleaved, scratch
 
 import streamblob as sb
 from streamblob.bench.machine import warm_memory
 from streamblob.bench.model import write_model
-
-M_MMAP_THRESHOLD = -3
 
 
 def beside_busy_thread(load):
@@ -31,8 +28,7 @@ def beside_busy_thread(load):
 
 def main():
     options = arguments(__doc__)
-    # Left to adapt, malloc would serve later rounds from pages that earlier ones had touched.
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 << 10)
+    always_fresh_pages()
     with scratch(options) as folder:
         nbytes = write_model(folder, int(2048 * MIB * options.scale)).bytes_delivered
         loads = {

@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from streamblob.bench.machine import warm_memory
 from streamblob.torch import StorageReader, StorageWriter
 
 RANKS = 2
@@ -31,7 +32,12 @@ def model(options, dim):
 def compare(title, ours, theirs, options):
     # DCP's calls end in a collective, so one rank's time is that of the slowest.
     print(title)
-    seconds = harness.interleaved({"streamblob": ours, "torch": theirs}, options.rounds)
+
+    def settle():
+        warm_memory(int(1024 * harness.MIB * options.scale) // RANKS)
+        dist.barrier()
+
+    seconds = harness.interleaved({"streamblob": ours, "torch": theirs}, options.rounds, before=settle)
     harness.verdict("speed beside torch's", seconds["torch"] / seconds["streamblob"], at_least=1)
 
 

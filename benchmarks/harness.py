@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import multiprocessing
 import statistics
 import tempfile
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 MIB = 1 << 20
+_M_MMAP_THRESHOLD = -3
 
 
 def arguments(description):
@@ -33,6 +35,11 @@ def random_model(nbytes, tensor_bytes=16 * MIB):
     block = np.frombuffer(np.random.default_rng(0).bytes(tensor_bytes), np.uint32)
     count = max(1, int(nbytes) // tensor_bytes)
     return {f"layers.{n}.weight": (block + np.uint32(n)).view(np.float32) for n in range(count)}
+
+
+def always_fresh_pages():
+    """Left to adapt, malloc would serve later rounds from pages that earlier ones had touched."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)
 
 
 def interleaved(rivals, rounds, before=lambda: None):

@@ -3,11 +3,9 @@
 It runs in one process, to be quick. `streamblob bench` gives each run a fresh one.
 """
 
-import ctypes
-
 import safetensors.numpy
 import safetensors.torch
-from harness import MIB, arguments, interleaved, scratch, verdict
+from harness import MIB, always_fresh_pages, arguments, interleaved, scratch, verdict
 
 import streamblob as sb
 from streamblob.bench.limits import read_files
@@ -15,13 +13,10 @@ from streamblob.bench.machine import warm_memory
 from streamblob.bench.model import write_model
 from streamblob.pipeline.tuning import Sizes, usable_cores
 
-M_MMAP_THRESHOLD = -3
-
 
 def main():
     options = arguments(__doc__)
-    # Left to adapt, malloc would serve later rounds from pages that earlier ones had touched.
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 << 10)
+    always_fresh_pages()
     with scratch(options) as folder:
         nbytes = write_model(folder, int(2048 * MIB * options.scale)).bytes_delivered
         files = sorted(map(str, folder.glob("*.safetensors")))

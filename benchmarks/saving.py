@@ -8,6 +8,7 @@ import safetensors.numpy
 from harness import MIB, arguments, growth_mib, in_fresh_process, interleaved, random_model, scratch, verdict
 
 import streamblob as sb
+from streamblob.bench.machine import warm_memory
 
 GIB = 1024 * MIB
 RIVAL = "save_file and fsync"
@@ -25,7 +26,7 @@ def speed(folder, options):
     rivals = {RIVAL: partial(save_file_and_fsync, folder / "theirs.safetensors", model)}
     for name in ("ours.safetensors", "ours.sblob"):
         rivals[name] = partial(sb.sync.save, folder / name, model)
-    seconds = interleaved(rivals, options.rounds)
+    seconds = interleaved(rivals, options.rounds, before=lambda: warm_memory(int(2 * GIB * options.scale)))
     for name in list(rivals)[1:]:
         verdict(f"{name} against {RIVAL}", seconds[RIVAL] / seconds[name], at_least=1)
 
