@@ -4,6 +4,7 @@ import torch
 from harness import MIB, arguments, growth_mib, in_fresh_process, random_model, scratch, verdict
 
 import streamblob as sb
+from streamblob.bench.limits import read_files
 from streamblob.pipeline.tuning import Sizes
 from streamblob.torch import load_module
 
@@ -20,6 +21,7 @@ def module_for(path, dtype):
 
 def growth_of_load(path, dtype):
     module = module_for(path, dtype)
+    read_files([path], 4)  # Into the page cache: a cold load has more workers, and a pool to match.
     return growth_mib(lambda: load_module(module, path, verify="require"))
 
 

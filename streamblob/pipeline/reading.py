@@ -18,7 +18,7 @@ from .tuning import Sizes, Tuning
 from .workers import entered, in_worker
 
 # A remote run is one request, so a batch spans several to keep its last request from being short.
-_REMOTE_RUNS_PER_BATCH = 4
+_REMOTE_RUNS_PER_BATCH = 16
 # Only its end lies in small pages. One kept tensor holds on to its addresses, though not to its memory.
 _SLAB_BYTES = 256 << 20
 
