@@ -1,48 +1,68 @@
-"""From the call to the first logits: our `from_pretrained`, verified, beside transformers' own. Warm cache.
+"""From the call to the first logits: our `from_pretrained`, verified, beside transformers' own.
 
-transformers maps a safetensors file and computes from the page cache, so where the dtype stays it
-copies nothing.
+A first call in a process also imports the model's code, while we read. transformers maps a safetensors
+file and computes from the page cache, so where the dtype stays it copies nothing.
 """
 
 import shutil
+import statistics
+import time
 from functools import partial
 
 import torch
 import transformers
-from harness import arguments, interleaved, scratch, verdict
+from harness import arguments, in_fresh_process, scratch, verdict
 from huggingface_hub import snapshot_download
 
 import streamblob as sb
 import streamblob.torch
-from streamblob.bench.machine import warm_memory
+from streamblob.bench.limits import read_files
+from streamblob.bench.machine import evict, warm_memory
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 MODEL_CLASS = transformers.AutoModelForCausalLM
+LOADERS = {
+    "streamblob": partial(streamblob.torch.from_pretrained, MODEL_CLASS, verify="require"),
+    "transformers": MODEL_CLASS.from_pretrained,
+}
 
 
-def first_logits(from_pretrained):
+def first_logits(loader, folder, dtype):
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     with torch.inference_mode():
-        model = from_pretrained()
+        model = LOADERS[loader](folder, dtype=dtype)
         return model, model(torch.arange(8)[None]).logits
 
 
+def timed(loader, folder, dtype, cache):
+    files = [str(folder / "model.safetensors")]
+    if cache == "cold":
+        evict(files)
+    else:
+        read_files(files, 4)
+    warm_memory(600 << 20)
+    started = time.perf_counter()
+    kept = first_logits(loader, folder, dtype)
+    seconds = time.perf_counter() - started
+    del kept
+    return seconds
+
+
 def compare(folder, dtype, rounds):
-    ours = partial(streamblob.torch.from_pretrained, MODEL_CLASS, folder, dtype=dtype, verify="require")
-    theirs = partial(MODEL_CLASS.from_pretrained, folder, dtype=dtype)
-    assert torch.equal(first_logits(ours)[1], first_logits(theirs)[1])
-    seconds = interleaved(
-        {"streamblob, verified": partial(first_logits, ours), "transformers": partial(first_logits, theirs)},
-        rounds,
-        before=lambda: warm_memory(600 << 20),
-    )
-    speed = seconds["transformers"] / seconds["streamblob, verified"]
-    verdict("speed beside transformers'", speed, at_least=1)
+    assert torch.equal(*(first_logits(loader, folder, dtype)[1] for loader in LOADERS))
+    for case, cache, run in (
+        ("first call, cold", "cold", partial(in_fresh_process, timed)),
+        ("first call, warm", "warm", partial(in_fresh_process, timed)),
+        ("later call, warm", "warm", timed),
+    ):
+        times = [[run(loader, folder, dtype, cache) for loader in LOADERS] for _ in range(rounds)]
+        ours, theirs = map(statistics.median, zip(*times, strict=True))
+        verdict(f"{case}: {ours:.2f} s beside transformers' {theirs:.2f} s", theirs / ours, at_least=1)
 
 
 def main():
     options = arguments(__doc__)
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
     for repo in MODELS:
         with scratch(options) as folder:
             cached = snapshot_download(repo, allow_patterns=["model.safetensors", "*config.json"])
