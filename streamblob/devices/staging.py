@@ -116,6 +116,7 @@ class Pool:
         self._returned: deque[Buffer] = deque()
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
+        self._waiting = 0
 
     def take(self, pin_for: int | None = None) -> Buffer:
         """A buffer that no copy is using. All takers from one pool pin, or none does."""
@@ -141,7 +142,9 @@ class Pool:
                 return None
             if self._returned:
                 return self._returned.popleft()
+            self._waiting += 1
             self._changed.wait(POLL_SECONDS)
+            self._waiting -= 1
             check_cancelled()
 
     def _make(self, pin_for: int | None) -> Buffer:
@@ -155,7 +158,8 @@ class Pool:
     def give_back(self, buffer: Buffer) -> None:
         with self._lock:
             self._returned.append(buffer)
-            self._changed.notify()
+            if self._waiting:
+                self._changed.notify()
 
     def close(self) -> None:
         """Call when every buffer is back and every copy has ended."""

@@ -7,13 +7,13 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby, zip_longest
 
+from ..cancellation import check_cancelled
 from ..devices.slab import Slab
 from ..devices.transfers import Transfers
 from .catalog import Catalog
 from .outputs import Output
 from .plan import LongCheck, Read, cut_runs, long_checks, plan_reads
 from .reader import Reader
-from .report import Meter
 from .routes import Routes
 from .tuning import Sizes
 
@@ -46,26 +46,26 @@ class Batch:
         self._runs_left = len(runs)
         return runs
 
-    def perform(self, run: list[Read], transfers: Transfers, sizes: Sizes, meter: Meter) -> None:
+    def perform(self, run: list[Read], reader: Reader, transfers: Transfers) -> None:
         """Do one run, on a worker. The first to come allocates and the last to end completes the batch."""
-        routes = self._routes
+        routes, lane, clock = self._routes, reader.lane, reader.clock
         assert routes is not None
-        with meter.clock() as clock, transfers.lane() as lane:
-            self._allocate(routes, transfers)
-            clock.lap("allocate")
-            reader = Reader(lane, clock, sizes.direct_io)
-            reader.perform(run)
-            lane.drain()
-            clock.lap("wait")
-            with self._lock:
-                self._runs_left -= 1
-                if self._runs_left:
-                    return
-            for long in self._long_checks:
-                reader.settle(long)
-            for finisher in routes.finishers:
-                finisher.finish(lane)
-            clock.lap("copy")
+        check_cancelled()
+        self._allocate(routes, transfers)
+        clock.lap("allocate")
+        reader.perform(run)
+        lane.drain()
+        clock.lap("wait")
+        with self._lock:
+            self._runs_left -= 1
+            if self._runs_left:
+                return
+        for long in self._long_checks:
+            reader.settle(long)
+        for finisher in routes.finishers:
+            finisher.finish(lane)
+        lane.drain()
+        clock.lap("copy")
         self._routes, self._long_checks = None, []
         self.complete = True
 

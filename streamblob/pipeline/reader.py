@@ -37,8 +37,8 @@ class Reader:
         direct_io: bool | None,
         on_damage: Callable[[ChecksumError], None] = _raise,
     ) -> None:
-        self._lane = lane
-        self._clock = clock
+        self.lane = lane
+        self.clock = clock
         self._direct_io = direct_io
         self._on_damage = on_damage
         self._scratch: Buffer | None = None
@@ -57,7 +57,7 @@ class Reader:
                     shard.file.require_unchanged()
         finally:
             if self._scratch:
-                self._lane.scratch.give_back(self._scratch)
+                self.lane.scratch.give_back(self._scratch)
                 self._scratch = None
 
     def settle(self, long: LongCheck) -> None:
@@ -77,22 +77,22 @@ class Reader:
             elif sink.gpu is not None:
                 gpu = sink.gpu
         if gpu is not None and not gathers:
-            buffer = self._lane.take_pinned(gpu)
-            self._clock.lap("wait")
+            buffer = self.lane.take_pinned(gpu)
+            self.clock.lap("wait")
             try:
                 self._stage(read, buffer, cold, pinned=True)
             finally:
-                self._lane.release_pinned(buffer)
+                self.lane.release_pinned(buffer)
         elif not (gathers or cold) and (views := self._destinations(read)):
             self._fill(read, views)
             return
         else:
             # A gather takes pinned buffers for its results, so it must not hold one for its input.
             self._stage(read, self._own_scratch(), cold, pinned=False)
-        self._clock.lap("copy")
+        self.clock.lap("copy")
 
     def _own_scratch(self) -> Buffer:
-        self._scratch = self._scratch or self._lane.scratch.take()
+        self._scratch = self._scratch or self.lane.scratch.take()
         return self._scratch
 
     def _destinations(self, read: Read) -> list[memoryview] | None:
@@ -126,14 +126,14 @@ class Reader:
         for offset, count, sink, place in read.pieces:
             at = base + offset
             if isinstance(sink, Gather):
-                sink.take(buffer.view[at : at + count], place, self._lane)
+                sink.take(buffer.view[at : at + count], place, self.lane)
             elif sink.view is None:
                 assert isinstance(sink, Output) and sink.memory and sink.gpu is not None
                 if pinned:
-                    self._lane.start_copy(sink.gpu, sink.memory.address + place, buffer.address + at, count)
+                    self.lane.start_copy(sink.gpu, sink.memory.address + place, buffer.address + at, count)
                 else:
                     as_bytes = sink.memory._replace(dtype="uint8")
-                    self._lane.put(as_bytes, place, (1,), buffer.array[at : at + count], "uint8")
+                    self.lane.put(as_bytes, place, (1,), buffer.array[at : at + count], "uint8")
             elif count < _MIN_DIRECT_PIECE:
                 sink.view[place : place + count] = buffer.view[at : at + count]
             else:
@@ -145,14 +145,14 @@ class Reader:
         self._check(read, views, is_retry)
 
     def _check(self, read: Read, views: list[memoryview], is_retry: bool = False) -> None:
-        self._clock.bytes_read += read.end - read.offset
-        self._clock.lap("read")
+        self.clock.bytes_read += read.end - read.offset
+        self.clock.lap("read")
         if read.long:
             read.crc = _crc(views, 0, read.end - read.offset)
         elif not read.checks:
             return
         passed = read.long or _passes(read, views)
-        self._clock.lap("checksum")
+        self.clock.lap("checksum")
         if passed:
             return
         if read.shard.file.remote and not is_retry:

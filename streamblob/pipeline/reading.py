@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -13,6 +14,7 @@ from .batches import Batch, cut_batches, share_slabs, side_by_side
 from .catalog import Catalog
 from .outputs import Output
 from .plan import Read
+from .reader import Reader
 from .report import Meter
 from .tuning import Sizes, Tuning
 from .workers import entered, in_worker
@@ -21,6 +23,9 @@ from .workers import entered, in_worker
 _REMOTE_RUNS_PER_BATCH = 16
 # Only its end lies in small pages. One kept tensor holds on to its addresses, though not to its memory.
 _SLAB_BYTES = 256 << 20
+
+# A batch, some of its reads, and their share of its bytes.
+_Run = tuple[Batch, list[Read], int]
 
 
 class ReadAhead:
@@ -75,7 +80,9 @@ class Reading:
         self._waiting = deque(batches if read_ahead else side_by_side(batches))
         share_slabs(self._waiting, (read_ahead.limit // 4) if read_ahead else _SLAB_BYTES)
         self._ledger: deque[Batch] = deque()
-        self._runs: deque[tuple[Batch, list[Read], int]] = deque()
+        self._admitted: deque[Batch] = deque()
+        self._runs: deque[_Run] = deque()
+        self._planning = threading.Lock()
         self._admitting = trio.Lock()
 
         files = {tile.storage.file for output in outputs for tile in output.entry.tiles}
@@ -105,32 +112,45 @@ class Reading:
                     output.memory = output.view = None
 
     async def _produce(self, transfers: Transfers, deliver: Callable[[list[Output]], None]) -> None:
-        while self._runs or await self._admit():
-            batch, run, share = self._runs.popleft()
-            await in_worker(batch.perform, run, transfers, self._sizes, self._meter)
-            self._meter.advance(share)
+        while await self._admit():
+            await in_worker(self._work, transfers)
             while self._ledger and self._ledger[0].complete:
                 done = self._ledger.popleft()
                 self._meter.bytes_delivered += done.nbytes
                 deliver(done.outputs)
 
     async def _admit(self) -> bool:
-        """Queue the next batch's runs unless another producer just did; False when none is left."""
-        if not self._read_ahead:
-            return self._plan_next()
+        """See that there is work for a worker; False when none is left. A load admits all of it at once."""
         async with self._admitting:
-            if not self._runs and self._waiting:
-                await self._read_ahead.admit(self._waiting[0].nbytes)
-                self._plan_next()
-        return bool(self._runs)
+            while self._waiting and not (self._read_ahead and (self._admitted or self._runs)):
+                if self._read_ahead:
+                    await self._read_ahead.admit(self._waiting[0].nbytes)
+                self._ledger.append(self._waiting.popleft())
+                self._admitted.append(self._ledger[-1])
+        return bool(self._admitted or self._runs or self._waiting)
 
-    def _plan_next(self) -> bool:
-        if not self._waiting:
-            return False
-        batch = self._waiting.popleft()
-        self._ledger.append(batch)
-        runs = batch.plan(self._catalog, self._sizes)
-        for number, run in enumerate(runs):
-            share = batch.nbytes * (number + 1) // len(runs) - batch.nbytes * number // len(runs)
-            self._runs.append((batch, run, share))
-        return True
+    def _work(self, transfers: Transfers) -> None:
+        """On a worker: do runs until none is admitted, or until a stream has a batch to deliver.
+
+        A return to the loop after each run would double the work that holds the GIL.
+        """
+        with self._meter.clock() as clock, transfers.lane() as lane:
+            reader = Reader(lane, clock, self._sizes.direct_io)
+            while taken := self._next_run():
+                batch, run, share = taken
+                batch.perform(run, reader, transfers)
+                self._meter.advance(share)
+                if self._read_ahead and batch.complete:
+                    return
+
+    def _next_run(self) -> _Run | None:
+        with self._planning:
+            if self._admitted and not self._runs:
+                batch = self._admitted[0]
+                runs = batch.plan(self._catalog, self._sizes)
+                for number, run in enumerate(runs):
+                    share = batch.nbytes * (number + 1) // len(runs) - batch.nbytes * number // len(runs)
+                    self._runs.append((batch, run, share))
+                # Only now, or a producer could find no work and leave this batch to one worker.
+                self._admitted.popleft()
+            return self._runs.popleft() if self._runs else None
