@@ -109,13 +109,15 @@ def mutate_zip(data, chance):
     return rezipped.getvalue()
 
 
-def mutate_sblob(data, chance):
+def with_sblob_index(data, change):
+    """The file with another index, and checksums that pass."""
+
     def record(kind, payload, position):
         rest = RECORD.pack(0, kind, 0, len(payload), len(payload), position)[4:] + payload
         return zlib.crc32(rest).to_bytes(4, "little") + rest
 
     index_at = int.from_bytes(data[-8:], "little")
-    index = mutate_json(data[index_at + RECORD.size : -RECORD.size - 8], chance)
+    index = change(data[index_at + RECORD.size : -RECORD.size - 8])
     body = data[PREAMBLE_BYTES:index_at] + record(INDEX, index, index_at)
     body += record(END, data[-8:], PREAMBLE_BYTES + len(body))
     preamble = data[:12] + bytes(8) + data[20:36]
@@ -126,7 +128,7 @@ def mutate(name, data, seed):
     chance = random.Random(f"{name} {seed}")
     if chance.random() < 0.5:
         if name.endswith(".sblob"):
-            return mutate_sblob(data, chance)
+            return with_sblob_index(data, lambda index: mutate_json(index, chance))
         if name.endswith(".safetensors"):
             return mutate_safetensors(data, chance)
         if data.startswith(b"PK"):

@@ -1,6 +1,7 @@
 """Any flipped bit and any cut gives our error or the original tensors, whichever call meets it."""
 
 import io
+import json
 import os
 import zlib
 from typing import NamedTuple
@@ -11,6 +12,7 @@ import safetensors.numpy
 
 import streamblob as sb
 from streamblob.formats import sblob
+from tests.formats.fuzzing import with_sblob_index
 from tests.support import assert_same, flip_bit, offset_of, random_tensors
 
 TENSORS = {"a": np.arange(10, dtype=np.float32) + 0.5, "b": np.arange(7, dtype=np.uint8) + 200}
@@ -143,3 +145,16 @@ def test_verify_lists_every_damaged_tensor_and_the_rest_can_be_saved(tmp_path, n
             sb.sync.load(path, select=[tensor])
     sb.sync.convert(path, tmp_path / "rest.sblob", select=lambda tensor: tensor not in damaged)
     assert_same(sb.sync.load(tmp_path / "rest.sblob"), {n: tensors[n] for n in tensors if n not in damaged})
+
+
+@pytest.mark.parametrize("position", range(4))
+@pytest.mark.parametrize("number", [-1, 1 << 32, 1 << 63, 1 << 80])
+def test_an_index_with_an_impossible_length_or_checksum(position, number):
+    def change(text):
+        index = json.loads(text)
+        index["tensors"][0]["records"][position] = number
+        return json.dumps(index).encode()
+
+    sb.sync.save(file := io.BytesIO(), {"w": np.ones(3)})
+    with pytest.raises(sb.FormatError, match="malformed"):
+        sb.sync.load(with_sblob_index(file.getvalue(), change))

@@ -71,7 +71,7 @@ def add_values(manifest: Manifest, index: Any) -> None:
 
 def add_tensor(manifest: Manifest, described: Any, records: list[int], at: int) -> int:
     """Add the tensor whose records, as lengths and CRCs in turn, start at `at`; return their end."""
-    if not records or set(map(type, records)) != {int} or min(records) < 0:
+    if not records or set(map(type, records)) != {int} or min(records) < 0 or max(records) >= 1 << 32:
         raise ValueError(f"the records listed for byte {at} are malformed")
     if type(described["names"]) is not list:
         raise ValueError(f"the names listed for byte {at} are malformed")
