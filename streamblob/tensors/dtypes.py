@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-import ml_dtypes
+import ml_dtypes  # Slow, and holds the GIL: put off until a load, it would stall the caller's event loop.
 import numpy as np
 
 # The voids are what NumPy's files make of bfloat16 and fp8: bits whose type was not recorded.
