@@ -1,17 +1,24 @@
-"""The longest that the caller's event loop goes without a turn during a 2 GiB load."""
+"""The longest that the caller's event loop goes without a turn during a 2 GiB load.
+
+Bare threads doing the same reads show the gaps that the machine causes whenever its cores are busy.
+"""
 
 import asyncio
 import statistics
 import time
+from functools import partial
 
 import trio
 from harness import MIB, arguments, scratch, verdict
 
 import streamblob as sb
+from streamblob.bench.limits import read_files
 from streamblob.bench.machine import warm_memory
 from streamblob.bench.model import write_model
+from streamblob.pipeline.tuning import Sizes
 
 TICK = 0.001
+BARE = "asyncio, beside bare threads"
 
 
 class Heartbeat:
@@ -29,21 +36,21 @@ class Heartbeat:
             self.beat()
 
 
-async def under_trio(folder):
+async def under_trio(load):
     heart = Heartbeat()
     async with trio.open_nursery() as nursery:
         nursery.start_soon(heart.run, trio.sleep)
-        weights = await sb.load(folder, verify="require")
+        weights = await load()
         heart.beat()
         nursery.cancel_scope.cancel()
         # Taken now, because freeing the weights is no part of the load.
         return heart.longest, len(weights)
 
 
-async def under_asyncio(folder):
+async def under_asyncio(load):
     heart = Heartbeat()
     beating = asyncio.create_task(heart.run(asyncio.sleep))
-    weights = await sb.load(folder, verify="require")
+    weights = await load()
     heart.beat()
     beating.cancel()
     return heart.longest, len(weights)
@@ -51,17 +58,22 @@ async def under_asyncio(folder):
 
 def main():
     options = arguments(__doc__)
-    gaps = {"trio": [], "asyncio": []}
+    gaps = {"trio": [], "asyncio": [], BARE: []}
     with scratch(options) as folder:
         nbytes = write_model(folder, int(2048 * MIB * options.scale)).bytes_delivered
+        files = sorted(map(str, folder.glob("*.safetensors")))
+        load = partial(sb.load, folder, verify="require")
+        bare = partial(asyncio.to_thread, read_files, files, Sizes.of(None).workers, checksum=True, keep=True)
         for _ in range(options.rounds):
             warm_memory(nbytes)
-            gaps["trio"].append(trio.run(under_trio, folder)[0] * 1000)
-            gaps["asyncio"].append(asyncio.run(under_asyncio(folder))[0] * 1000)
+            gaps["trio"].append(trio.run(under_trio, load)[0] * 1000)
+            gaps["asyncio"].append(asyncio.run(under_asyncio(load))[0] * 1000)
+            gaps[BARE].append(asyncio.run(under_asyncio(bare))[0] * 1000)
     print(f"A task that wakes every millisecond, during a verified load of {nbytes / 1e9:.2f} GB:")
     for loop, longest in gaps.items():
-        print(f"  {loop}: the median load's longest gap is {statistics.median(longest):.1f} ms")
-        verdict(f"{loop}, the longest gap in {options.rounds} loads", max(longest), at_most=50, unit=" ms")
+        print(f"  {loop}: longest gap {statistics.median(longest):.1f} ms, at worst {max(longest):.1f}")
+    for loop in ("trio", "asyncio"):
+        verdict(f"{loop}, the longest gap in {options.rounds} loads", max(gaps[loop]), at_most=50, unit=" ms")
 
 
 if __name__ == "__main__":

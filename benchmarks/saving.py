@@ -12,6 +12,7 @@ from streamblob.bench.machine import warm_memory
 
 GIB = 1024 * MIB
 RIVAL = "save_file and fsync"
+OURS = ("ours.safetensors", "ours.sblob")
 
 
 def save_file_and_fsync(path, model):
@@ -20,14 +21,24 @@ def save_file_and_fsync(path, model):
         os.fsync(file.fileno())
 
 
+def write_and_fsync(path, model):
+    """What the disk allows: on a slow one, every way to save ties."""
+    with open(path, "wb") as file:
+        file.writelines(model.values())
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def speed(folder, options):
     model = random_model(2 * GIB * options.scale)
     print(f"Saving {sum(array.nbytes for array in model.values()) // MIB} MiB over the previous save")
-    rivals = {RIVAL: partial(save_file_and_fsync, folder / "theirs.safetensors", model)}
-    for name in ("ours.safetensors", "ours.sblob"):
-        rivals[name] = partial(sb.sync.save, folder / name, model)
+    rivals = {
+        "bare write and fsync": partial(write_and_fsync, folder / "bare", model),
+        RIVAL: partial(save_file_and_fsync, folder / "theirs.safetensors", model),
+        **{name: partial(sb.sync.save, folder / name, model) for name in OURS},
+    }
     seconds = interleaved(rivals, options.rounds, before=lambda: warm_memory(int(2 * GIB * options.scale)))
-    for name in list(rivals)[1:]:
+    for name in OURS:
         verdict(f"{name} against {RIVAL}", seconds[RIVAL] / seconds[name], at_least=1)
 
 
