@@ -31,15 +31,24 @@ def write_and_fsync(path, model):
 
 def speed(folder, options):
     model = random_model(2 * GIB * options.scale)
-    print(f"Saving {sum(array.nbytes for array in model.values()) // MIB} MiB over the previous save")
+    nbytes = sum(array.nbytes for array in model.values())
     rivals = {
         "bare write and fsync": partial(write_and_fsync, folder / "bare", model),
         RIVAL: partial(save_file_and_fsync, folder / "theirs.safetensors", model),
         **{name: partial(sb.sync.save, folder / name, model) for name in OURS},
     }
-    seconds = interleaved(rivals, options.rounds, before=lambda: warm_memory(int(2 * GIB * options.scale)))
-    for name in OURS:
-        verdict(f"{name} against {RIVAL}", seconds[RIVAL] / seconds[name], at_least=1)
+
+    def settle(is_new):
+        for path in folder.iterdir() if is_new else ():
+            path.unlink()
+        os.sync()  # Or a run would pay for what the one before it left to the disk.
+        warm_memory(nbytes)
+
+    for where, is_new in (("to a new path", True), ("over the previous save", False)):
+        print(f"Saving {nbytes // MIB} MiB {where}")
+        seconds = interleaved(rivals, options.rounds, before=partial(settle, is_new))
+        for name in OURS:
+            verdict(f"{name} against {RIVAL}", seconds[RIVAL] / seconds[name], at_least=1)
 
 
 def one_large_tensor(folder, options):
