@@ -36,7 +36,7 @@ def verify(
     origin = Stored(source, format, storage_options, "auto")
 
     async def work() -> Report:
-        async with origin.opened(meter) as (_, catalog):
+        async with origin.opened(meter) as (_, catalog, _):
             await check_all(catalog.shards, catalog, tuning, meter)
         require_checksums(catalog)
         return meter.report()

@@ -10,10 +10,12 @@ from typing import Any
 
 from ..devices.placement import DeviceOption
 from ..pipeline.catalog import Catalog
+from ..pipeline.opening import Opened
 from ..pipeline.outputs import Select
+from ..pipeline.parsing import read_small
 from ..pipeline.report import Meter, Report
 from ..pipeline.tuning import Tuning
-from ..pipeline.workers import entered
+from ..pipeline.workers import entered, in_worker
 from ..tensors.info import TensorInfo
 from .bridge import Progress
 from .jobs import AsyncResource, BlockingResource, Job, Resource, awaited, blocking
@@ -49,10 +51,8 @@ class _SharedFiles:
 
 
 class _AlreadyOpen(Origin):
-    def __init__(self, files: _SharedFiles, catalog: Catalog | None, verify: Verify) -> None:
+    def __init__(self, files: _SharedFiles, catalog: Catalog, verify: Verify) -> None:
         super().__init__(verify)
-        if catalog is None:
-            raise RuntimeError("the checkpoint is not open; use it inside its `with` block")
         self._files = files
         self._catalog = catalog
 
@@ -89,20 +89,24 @@ class _Checkpoint(Resource):
         super().__init__()
         self._stored = Stored(source, format, storage_options, verify)
         self._files = _SharedFiles()
-        self._catalog: Catalog | None = None
+        self._opened: Opened | None = None
 
     async def _acquire(self) -> None:
         self._held.enter_context(self._files.in_use())
-        files, catalog = await self._stored.open(self._files.resources, Meter())
-        self._catalog = catalog
+        files, catalog, _ = self._opened = await self._stored.open(self._files.resources, Meter())
         self.tensors = MappingProxyType({name: entry.info for name, entry in catalog.entries.items()})
         self.metadata = dict(catalog.metadata)
         self.format = files[0].format.name
         self.files = tuple(shard.file.name for shard in catalog.shards)
         self.unverified = tuple(catalog.unverified())
 
+    def _require_open(self) -> Opened:
+        if self._opened is None:
+            raise RuntimeError("the checkpoint is not open; use it inside its `with` block")
+        return self._opened
+
     def _origin(self, verify: Verify) -> Origin:
-        return _AlreadyOpen(self._files, self._catalog, verify)
+        return _AlreadyOpen(self._files, self._require_open().catalog, verify)
 
     def _load(
         self,
@@ -146,6 +150,25 @@ class _Checkpoint(Resource):
         """As `streamblob.load_into`."""
         return fill_from(self._origin(verify), targets, missing, unexpected, select, tuning, progress)
 
+    def _read_beside(self, name: str) -> Job[bytes]:
+        """A small file from the checkpoint's folder, such as config.json, in whatever storage that is.
+
+        No checksum covers it.
+
+        Raises:
+            FileNotFoundError: there is none, or a server refuses it, as it does under a signed URL.
+            SourceError: the storage failed, or the source is a stream or bytes, which have no folder.
+        """
+        if name in ("", ".", "..") or "/" in name or not name.isprintable():
+            raise ValueError(f"expected the name of a file, with no folder in it, not {name!r}")
+        beside = self._require_open().beside
+
+        def read() -> bytes:
+            with self._files.in_use():
+                return read_small(beside(name).optional())
+
+        return Job(lambda: in_worker(read))
+
 
 class Checkpoint(_Checkpoint, AsyncResource):
     __doc__ = _Checkpoint.__doc__
@@ -153,6 +176,7 @@ class Checkpoint(_Checkpoint, AsyncResource):
     load = awaited(_Checkpoint._load)
     stream = consumed_by(Stream, _Checkpoint._stream)
     load_into = awaited(_Checkpoint._load_into)
+    read_beside = awaited(_Checkpoint._read_beside)
 
 
 class BlockingCheckpoint(_Checkpoint, BlockingResource):
@@ -161,3 +185,4 @@ class BlockingCheckpoint(_Checkpoint, BlockingResource):
     load = blocking(_Checkpoint._load)
     stream = consumed_by(BlockingStream, _Checkpoint._stream)
     load_into = blocking(_Checkpoint._load_into)
+    read_beside = blocking(_Checkpoint._read_beside)

@@ -213,11 +213,9 @@ def _blocking(function: Callable[[], object]) -> None:
 
 def saved_tree(checkpoint: BlockingCheckpoint) -> Any:
     """An open checkpoint's nested values, with a `Ref` for each tensor."""
-    assert checkpoint._catalog is not None
-    tree = checkpoint._catalog.tree
+    tree = checkpoint._require_open().catalog.tree
     return {name: Ref(name) for name in checkpoint.tensors} if tree is DROP else tree
 
 
 def save_id(checkpoint: BlockingCheckpoint) -> str | None:
-    assert checkpoint._catalog is not None
-    return checkpoint._catalog.shards[0].manifest.save_id
+    return checkpoint._require_open().catalog.shards[0].manifest.save_id

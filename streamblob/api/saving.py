@@ -184,7 +184,7 @@ def convert(
 
     async def work() -> Report:
         await in_worker(destination.settle)
-        async with origin.opened(meter) as (_, catalog):
+        async with origin.opened(meter) as (_, catalog, _):
             written = await rewrite(catalog, destination, meter, choice=choice, dtype=cast, metadata=metadata)
         return meter.report(written=written)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from typing import NamedTuple
@@ -21,8 +21,11 @@ _LOCAL_WORKERS, _REMOTE_WORKERS = 4, 16
 
 
 class Opened(NamedTuple):
+    """`beside` finds a name in the folder that was opened, or in that of the first file."""
+
     files: list[Parsed]
     catalog: Catalog
+    beside: Callable[[str], Location]
 
 
 def _workers_for(locations: Sequence[Location]) -> int:
@@ -70,7 +73,7 @@ class Opener:
             if self._verify:
                 await seal_vouched(files)
             clock.lap("open")
-        return Opened(files, catalog)
+        return Opened(files, catalog, sources[0].sibling if listings[0] is None else sources[0].child)
 
     def _resolve(
         self, sources: Sequence[Location], listings: Sequence[list[str] | None]

@@ -110,7 +110,11 @@ class Location(ABC):
 
     def table(self) -> Location | None:
         """Where this file's checksum table is kept, whether or not it exists; None if nowhere."""
-        return self.sibling(self.basename + TABLE_SUFFIX) if self.basename else None
+        return self.sibling(self.basename + TABLE_SUFFIX).optional() if self.basename else None
+
+    def optional(self) -> Location:
+        """This location, for a file that need not exist: a server's refusal then counts as absence."""
+        return self
 
     def known_sha256(self) -> str | None:
         """The sha256 that the storage vouches for. Such a file is sealed when it is first read."""

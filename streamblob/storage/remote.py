@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .base import TABLE_SUFFIX, File, Location
+from .base import File, Location
 from .client import Client
 from .faults import RequestError, not_found
 from .remote_file import RemoteFile
@@ -32,13 +32,9 @@ class Remote(Location):
     def exists(self) -> bool:
         return self._probe() is not None
 
-    def table(self) -> Location | None:
-        if not self.basename:
-            return None
-        table = self.sibling(self.basename + TABLE_SUFFIX)
-        assert isinstance(table, Remote)
-        table._refusal_means_absent = True
-        return table
+    def optional(self) -> Location:
+        self._refusal_means_absent = True
+        return self
 
     def _probe(self) -> RemoteFile | None:
         """The file here, if there is one to be had. It is kept for `open`, which saves a request."""

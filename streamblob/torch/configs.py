@@ -11,9 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
-from .. import FormatError
-from ..pipeline.parsing import read_small
-from ..storage.locate import locate
+from .. import FormatError, sync
 
 _REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HUB_URL = re.compile(
@@ -55,7 +53,9 @@ def as_our_source(
 
 
 @contextmanager
-def home_of(source: Any, storage_options: Mapping[str, Any] | None) -> Iterator[Home | None]:
+def home_of(
+    checkpoint: sync.Checkpoint, source: Any, storage_options: Mapping[str, Any] | None
+) -> Iterator[Home | None]:
     """None if there is no config.json beside the weights."""
     storage_options = storage_options or {}
     place = source[0] if isinstance(source, list | tuple) else source
@@ -71,12 +71,10 @@ def home_of(source: Any, storage_options: Mapping[str, Any] | None) -> Iterator[
         options |= {"revision": unquote(hub["revision"] or "main"), "subfolder": folder.strip("/")}
         yield Home(hub["repo"], options)
     else:
-        location = locate(place, storage_options)
-        beside = location.sibling if _WEIGHTS_FILE.fullmatch(location.basename) else location.child
         with tempfile.TemporaryDirectory(prefix="streamblob-") as folder:
             for name in (_CONFIG, _GENERATION_CONFIG):
                 with suppress(FileNotFoundError):
-                    Path(folder, name).write_bytes(read_small(beside(name)))
+                    Path(folder, name).write_bytes(checkpoint.read_beside(name))
             yield Home(folder, {}, is_temporary=True) if Path(folder, _CONFIG).exists() else None
 
 

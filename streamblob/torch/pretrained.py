@@ -61,7 +61,7 @@ def from_pretrained(
         blobs = stack.enter_context(checkpoint.stream(select=names, progress=progress, **reading))
         arrivals = Arrivals(blobs, lambda name: checkpoint.load(select=[name], **reading)[name])
         state = {name: Arriving(info, arrivals) for name, info in checkpoint.tensors.items()}
-        home = stack.enter_context(home_of(source, storage_options))
+        home = stack.enter_context(home_of(checkpoint, source, storage_options))
         try:
             model, info = _build(model_class, home, state, dtype, options)
         finally:

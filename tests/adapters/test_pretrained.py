@@ -9,6 +9,7 @@ import transformers as hf
 
 import streamblob as sb
 from streamblob.torch import arrivals, from_pretrained, load_module
+from tests.sources.web_server import WebServer
 from tests.support import TINY, assert_same, flip_bit, offset_of
 
 TOKENS = torch.arange(1, 7)[None]
@@ -112,6 +113,18 @@ def test_a_file_a_url_and_bytes_as_the_source(folder, served):
     for config in (folder, expected.config):
         model = from_pretrained(hf.LlamaForCausalLM, file.read_bytes(), config=config)
         assert_same(model.state_dict(), expected.state_dict())
+
+
+def test_a_signed_url_needs_only_the_config_to_be_given(folder):
+    expected = hf.LlamaForCausalLM.from_pretrained(folder)
+    with WebServer() as web:
+        web.files["download/4711"] = (folder / "model.safetensors").read_bytes()
+        web.script = lambda request: request.serve() if request.file in web.files else request.reply(403)
+        url = f"{web.url}/download/4711?signature=abc"
+        with pytest.raises(sb.FormatError, match="pass config="):
+            from_pretrained(hf.LlamaForCausalLM, url)
+        model = from_pretrained(hf.LlamaForCausalLM, url, config=folder)
+    assert_same(model.state_dict(), expected.state_dict())
 
 
 @pytest.mark.parametrize(

@@ -86,3 +86,26 @@ def test_a_file_rewritten_in_place_during_an_unchecked_load_is_no_mixture(model,
         path.write_bytes((tmp_path / "new.sblob").read_bytes())
         with pytest.raises(sb.SourceError, match="changed while"):
             checkpoint.load()
+
+
+@pytest.mark.parametrize("inside", ["", "m.sblob", "weights.index.json"])
+async def test_a_file_beside_the_weights(tmp_path, inside):
+    (tmp_path / "deeper").mkdir()
+    await sb.save(tmp_path / "m.sblob", {"a": np.zeros(1)})
+    await sb.save(tmp_path / "deeper/m.sblob", {"a": np.zeros(1)})
+    (tmp_path / "weights.index.json").write_text('{"weight_map": {"a": "deeper/m.sblob"}}')
+    (tmp_path / "config.json").write_bytes(b"{}")
+    async with sb.open(tmp_path / inside) as checkpoint:
+        assert await checkpoint.read_beside("config.json") == b"{}"
+        with pytest.raises(FileNotFoundError, match=r"vocab\.txt"):
+            await checkpoint.read_beside("vocab.txt")
+        for name in ("", "..", "../config.json", str(tmp_path / "config.json"), "a\0"):
+            with pytest.raises(ValueError, match="no folder in it"):
+                await checkpoint.read_beside(name)
+    with pytest.raises(RuntimeError, match="closed"):
+        await checkpoint.read_beside("config.json")
+
+
+def test_bytes_have_nothing_beside_them(model):
+    with sb.sync.open(model[0].read_bytes()) as checkpoint, pytest.raises(sb.SourceError, match="no folder"):
+        checkpoint.read_beside("config.json")

@@ -50,6 +50,15 @@ def test_revisions_files_and_folders(hub):
     assert_same(load(hub, "@refs/pr/7/other.safetensors"), TENSORS)
 
 
+def test_a_file_beside_the_weights_comes_from_their_commit(hub):
+    hub.publish({"model.safetensors": FILE, "config.json": b"first"})
+    with sb.sync.open("hf://org/name", storage_options=hub.options) as checkpoint:
+        hub.publish({"model.safetensors": FILE, "config.json": b"second", "vocab.txt": b""})
+        assert checkpoint.read_beside("config.json") == b"first"
+        with pytest.raises(FileNotFoundError):
+            checkpoint.read_beside("vocab.txt")
+
+
 @pytest.mark.parametrize("moves_at", [1, 3])
 def test_all_shards_come_from_one_commit_though_the_branch_moves(hub, moves_at):
     def script(request):

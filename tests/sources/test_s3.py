@@ -39,6 +39,16 @@ def test_a_sharded_prefix(bucket, path):
     assert_same(sb.sync.load(f"{bucket.url}/{path}", storage_options=bucket.options), SMALL)
 
 
+@pytest.mark.parametrize("path", ["v1.5", "v1.5/model.safetensors"])
+def test_a_file_beside_the_weights(bucket, path):
+    bucket.put("v1.5/model.safetensors", safetensors.numpy.save(SMALL))
+    bucket.put("v1.5/config.json", b"{}")
+    with sb.sync.open(f"{bucket.url}/{path}", storage_options=bucket.options) as checkpoint:
+        assert checkpoint.read_beside("config.json") == b"{}"
+        with pytest.raises(FileNotFoundError):
+            checkpoint.read_beside("vocab.txt")
+
+
 def test_seal_writes_a_table_beside_and_a_save_removes_it(bucket):
     key = "a b/100%25+ü#1?.safetensors"
     url, options = f"{bucket.url}/{key}", {"storage_options": bucket.options}
