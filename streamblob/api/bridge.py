@@ -103,16 +103,12 @@ class Call(Generic[T]):
             with suppress(RuntimeError):  # The caller's loop has closed.
                 wake()
 
-    def on_engine(self, function: Callable[..., object], *args: Any) -> None:
-        """From any thread: have the engine call this, unless it has ended."""
-        if self._token:
-            with suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(function, *args)
-
     def cancel(self) -> None:
         # No lock: a finalizer may call this on a thread that holds it. `main` sets the token first.
         self._cancelled = True
-        self.on_engine(self._scope.cancel)
+        if self._token:
+            with suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(self._scope.cancel)
 
     def result(self) -> T:
         """Once it has ended, and only once: what the work returned or raised."""

@@ -121,7 +121,7 @@ class _Consumer:
             self.report = call.result()
         elif item is not _OPEN:
             blob: TensorBlob = item[0]
-            call.on_engine(self._feed.read_ahead.release, item[1])
+            self._feed.read_ahead.release(item[1])
             return blob
         return None
 

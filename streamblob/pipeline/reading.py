@@ -5,6 +5,8 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 
 import trio
 
@@ -34,18 +36,32 @@ class ReadAhead:
     def __init__(self, tuning: Tuning | None) -> None:
         self.limit = (tuning or Tuning()).read_ahead
         self._held = 0
-        self._released = trio.Event()
+        self._lock = threading.Lock()
+        self._waiter: tuple[int, Callable[[], None]] | None = None
+
+    def _has_room(self, nbytes: int) -> bool:
+        return not self._held or self._held + nbytes <= self.limit
 
     async def admit(self, nbytes: int) -> None:
-        """Wait for room. With nothing held there is always room, whatever the size."""
-        while self._held and self._held + nbytes > self.limit:
-            self._released = trio.Event()
-            await self._released.wait()
-        self._held += nbytes
+        """Wait for room, one task at a time. With nothing held there is always room, whatever the size."""
+        room = trio.Event()
+        with self._lock:
+            if self._has_room(nbytes):
+                self._held += nbytes
+                return
+            self._waiter = nbytes, partial(trio.lowlevel.current_trio_token().run_sync_soon, room.set)
+        await room.wait()
 
     def release(self, nbytes: int) -> None:
-        self._held -= nbytes
-        self._released.set()
+        """From any thread. It wakes the engine only if that lets a batch in, not for every tensor."""
+        with self._lock:
+            self._held -= nbytes
+            if not self._waiter or not self._has_room(self._waiter[0]):
+                return
+            (wanted, wake), self._waiter = self._waiter, None
+            self._held += wanted
+        with suppress(trio.RunFinishedError):
+            wake()
 
 
 class Reading:

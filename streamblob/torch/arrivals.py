@@ -11,17 +11,13 @@ import torch
 
 from .. import StreamBlobError, TensorBlob, TensorInfo
 
+_NUMBER = re.compile(r"\d+")
+
 
 def in_asking_order(tensors: Mapping[str, TensorInfo]) -> list[str]:
     """The order in which transformers asks: by the parts of a name, numbers by their value."""
 
-    def key(name: str) -> list[list[str]]:
-        return [
-            [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", part)]
-            for part in name.split(".")
-        ]
-
-    return sorted(tensors, key=key)
+    return sorted(tensors, key=lambda name: _NUMBER.sub(lambda number: number[0].zfill(20), name).split("."))
 
 
 class Arrivals:
