@@ -12,6 +12,7 @@ import torch
 from .. import StreamBlobError, TensorBlob, TensorInfo
 
 _NUMBER = re.compile(r"\d+")
+_ASKING_THREADS = 4
 
 
 def in_asking_order(tensors: Mapping[str, TensorInfo]) -> list[str]:
@@ -23,16 +24,22 @@ def in_asking_order(tensors: Mapping[str, TensorInfo]) -> list[str]:
 class Arrivals:
     """Hands each tensor of a stream over and forgets it, so that one that is cast or fused is freed.
 
+    A tensor that is passed over may be one that the model has no use for, such as a decoder's when only
+    the encoder is built. The latest `spare_bytes` of those are kept, and others are read again if asked for.
+
     Attributes:
         error: the first failure, which transformers may catch and reword.
     """
 
-    def __init__(self, blobs: Iterator[TensorBlob], read_again: Callable[[str], torch.Tensor]) -> None:
+    def __init__(
+        self, blobs: Iterator[TensorBlob], read_again: Callable[[str], torch.Tensor], spare_bytes: int
+    ) -> None:
         self.error: StreamBlobError | None = None
         self._blobs = blobs
         self._read_again = read_again
-        self._early: dict[str, torch.Tensor] = {}
-        self._taken: set[str] = set()
+        self._room = spare_bytes
+        self._passed_over: dict[str, TensorBlob] = {}
+        self._seen: set[str] = set()
         self._lock = threading.Lock()
 
     def take(self, name: str) -> torch.Tensor:
@@ -40,16 +47,31 @@ class Arrivals:
             if self.error:
                 raise self.error
             try:
-                if name in self._taken:
-                    return self._read_again(name)
-                while name not in self._early:
-                    blob = next(self._blobs)
-                    self._early[blob.name] = blob.array
+                return self._fetch(name)
             except StreamBlobError as error:
                 self.error = error
                 raise
-            self._taken.add(name)
-            return self._early.pop(name)
+
+    def _fetch(self, name: str) -> Any:
+        if name in self._passed_over:
+            return self._give_up(name).array
+        if name in self._seen:
+            return self._read_again(name)
+        while True:
+            blob = next(self._blobs)
+            self._seen.add(blob.name)
+            if blob.name == name:
+                return blob.array
+            self._passed_over[blob.name] = blob
+            self._room -= blob.nbytes
+            # transformers' threads ask slightly out of order, so the last few stay whatever their size.
+            while self._room < 0 and len(self._passed_over) > _ASKING_THREADS:
+                self._give_up(next(iter(self._passed_over)))
+
+    def _give_up(self, name: str) -> TensorBlob:
+        blob = self._passed_over.pop(name)
+        self._room += blob.nbytes
+        return blob
 
 
 class Arriving:

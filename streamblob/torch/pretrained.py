@@ -59,7 +59,8 @@ def from_pretrained(
         # Reading starts here, and goes on while the model is built.
         names = in_asking_order(checkpoint.tensors)
         blobs = stack.enter_context(checkpoint.stream(select=names, progress=progress, **reading))
-        arrivals = Arrivals(blobs, lambda name: checkpoint.load(select=[name], **reading)[name])
+        spare_bytes = (tuning or Tuning()).read_ahead
+        arrivals = Arrivals(blobs, lambda name: checkpoint.load(select=[name], **reading)[name], spare_bytes)
         state = {name: Arriving(info, arrivals) for name, info in checkpoint.tensors.items()}
         home = stack.enter_context(home_of(checkpoint, source, storage_options))
         try:

@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 import weakref
 
@@ -8,6 +9,7 @@ import torch
 import transformers as hf
 
 import streamblob as sb
+from streamblob.api.streaming import BlockingStream
 from streamblob.torch import arrivals, from_pretrained, load_module
 from tests.sources.web_server import WebServer
 from tests.support import TINY, assert_same, flip_bit, offset_of
@@ -228,6 +230,34 @@ def test_the_model_takes_over_the_tensors_that_were_read(folder, monkeypatch):
     alive.clear(), most_alive.clear()
     from_pretrained(hf.LlamaForCausalLM, folder, dtype=torch.bfloat16)
     assert max(most_alive) <= 8 < len(most_alive)
+
+
+def test_weights_that_the_model_leaves_out_are_not_held(tmp_path, monkeypatch):
+    hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=12, **SIZES)).save_pretrained(tmp_path)
+    next_blob, alive, unused_alive = BlockingStream.__next__, weakref.WeakSet(), []
+
+    def noted(self):
+        blob = next_blob(self)
+        if re.match(r"model\.layers\.[1-9]", blob.name):
+            alive.add(blob.array.untyped_storage())
+            unused_alive.append(len(alive))
+        return blob
+
+    monkeypatch.setattr(BlockingStream, "__next__", noted)
+    model = from_pretrained(
+        hf.LlamaForCausalLM, tmp_path, num_hidden_layers=1, tuning=sb.Tuning(read_ahead=1)
+    )
+    assert_same_model(model, hf.LlamaForCausalLM.from_pretrained(tmp_path, num_hidden_layers=1))
+    assert len(unused_alive) == 11 * 9 and max(unused_alive) <= 8
+
+
+def test_weights_asked_for_long_after_they_passed_are_read_again(tmp_path, monkeypatch):
+    # Without its threads, transformers asks for one matrix of every expert, and then for the next.
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")
+    config = hf.MixtralConfig(num_hidden_layers=1, num_local_experts=11, num_key_value_heads=2, **SIZES)
+    hf.MixtralForCausalLM(config).save_pretrained(tmp_path)
+    model = from_pretrained(hf.MixtralForCausalLM, tmp_path, tuning=sb.Tuning(read_ahead=1))
+    assert_same_model(model, hf.MixtralForCausalLM.from_pretrained(tmp_path))
 
 
 def test_load_module_into_a_model_built_on_meta(folder):
