@@ -9,10 +9,13 @@ from typing import Any, Literal
 
 import torch
 
-from .. import MismatchError, Tuning, sync
+from .. import MismatchError, TensorInfo, Tuning, sync
 from ..errors import some_of
 from .arrivals import Arrivals, Arriving, in_asking_order
 from .configs import Home, as_our_source, home_of, read_config, read_generation_config
+
+# A process's first model takes seconds to import and build, in which this much can be read.
+_WHILE_BUILDING = Tuning(read_ahead=2 << 30)
 
 
 def from_pretrained(
@@ -50,16 +53,19 @@ def from_pretrained(
     place = torch.device("cpu" if device is None else device)
     if place.type != "cpu":
         options.setdefault("device_map", place)
+    dtype = options.get("torch_dtype", dtype) if dtype == "auto" else dtype
+    spare_bytes = (tuning or Tuning()).read_ahead
     reading: dict[str, Any] = {"framework": "torch", "verify": verify, "tuning": tuning}
     reading["device"] = place if place.type == "cuda" else "cpu"
 
     with ExitStack() as stack:
         opened = sync.open(source, verify=verify, format=format, storage_options=storage_options)
         checkpoint = stack.enter_context(opened)
+        if tuning is None and not _may_shrink(checkpoint.tensors, dtype, options):
+            reading["tuning"] = _WHILE_BUILDING
         # Reading starts here, and goes on while the model is built.
         names = in_asking_order(checkpoint.tensors)
         blobs = stack.enter_context(checkpoint.stream(select=names, progress=progress, **reading))
-        spare_bytes = (tuning or Tuning()).read_ahead
         arrivals = Arrivals(blobs, lambda name: checkpoint.load(select=[name], **reading)[name], spare_bytes)
         state = {name: Arriving(info, arrivals) for name, info in checkpoint.tensors.items()}
         home = stack.enter_context(home_of(checkpoint, source, storage_options))
@@ -87,6 +93,15 @@ def from_pretrained(
     return (model, info) if options.get("output_loading_info") else model
 
 
+def _may_shrink(tensors: Mapping[str, TensorInfo], dtype: Any, options: Mapping[str, Any]) -> bool:
+    """Whether the model may need less memory than its weights as they are stored."""
+    if options.get("quantization_config") or not tensors:
+        return True
+    wanted = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    largest = max(tensors.values(), key=lambda info: info.nbytes)
+    return wanted is not None and getattr(wanted, "itemsize", 0) < largest.element_size
+
+
 def _build(
     model_class: Any, home: Home | None, state: dict[str, Arriving], dtype: Any, options: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
@@ -94,8 +109,7 @@ def _build(
     if not issubclass(model_class, torch.nn.Module):
         model_class, config = _behind(model_class, config, options.get("trust_remote_code"))
     # Misshapen weights are refused by the caller, in one message with the missing ones.
-    unused |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
-    unused["dtype"] = options.get("torch_dtype", dtype) if dtype == "auto" else dtype
+    unused |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "dtype": dtype}
     model, info = model_class.from_pretrained(None, config=config, state_dict=state, **unused)
     if home and model.can_generate() and not options.get("generation_config"):
         model.generation_config = read_generation_config(home, options)

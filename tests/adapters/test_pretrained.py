@@ -232,6 +232,29 @@ def test_the_model_takes_over_the_tensors_that_were_read(folder, monkeypatch):
     assert max(most_alive) <= 8 < len(most_alive)
 
 
+@pytest.mark.parametrize(
+    ("options", "mib"),
+    [
+        ({}, 2048),
+        ({"dtype": "float32"}, 2048),
+        ({"dtype": torch.float64}, 2048),
+        ({"dtype": "bfloat16"}, 256),
+        ({"torch_dtype": torch.float16}, 256),
+        ({"tuning": sb.Tuning(read_ahead=1 << 20)}, 1),
+    ],
+)
+def test_it_reads_far_ahead_only_what_the_model_has_room_for(folder, monkeypatch, options, mib):
+    stream, limits = sb.sync.Checkpoint.stream, []
+
+    def noted(self, *, tuning, **rest):
+        limits.append((tuning or sb.Tuning()).read_ahead)
+        return stream(self, tuning=tuning, **rest)
+
+    monkeypatch.setattr(sb.sync.Checkpoint, "stream", noted)
+    from_pretrained(hf.LlamaForCausalLM, folder, **options)
+    assert limits == [mib << 20]
+
+
 def test_weights_that_the_model_leaves_out_are_not_held(tmp_path, monkeypatch):
     hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=12, **SIZES)).save_pretrained(tmp_path)
     next_blob, alive, unused_alive = BlockingStream.__next__, weakref.WeakSet(), []
