@@ -1,17 +1,20 @@
 """From the call to the first logits: our `from_pretrained`, verified, beside transformers' own.
 
 A first call in a process also imports the model's code, while we read. transformers maps a safetensors
-file and computes from the page cache, so where the dtype stays it copies nothing.
+file and computes from the page cache, so where the dtype stays it copies nothing. With `disable_mmap`
+it reads the file into memory of its own, as we do.
 """
 
+import multiprocessing
 import shutil
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
 import transformers
-from harness import arguments, in_fresh_process, scratch, verdict
+from harness import arguments, scratch, verdict
 from huggingface_hub import snapshot_download
 
 import streamblob as sb
@@ -21,9 +24,12 @@ from streamblob.bench.machine import evict, warm_memory
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 MODEL_CLASS = transformers.AutoModelForCausalLM
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+THEIRS = partial(MODEL_CLASS.from_pretrained, device_map=None if DEVICE == "cpu" else DEVICE)
 LOADERS = {
-    "streamblob": partial(streamblob.torch.from_pretrained, MODEL_CLASS, verify="require"),
-    "transformers": MODEL_CLASS.from_pretrained,
+    "streamblob": partial(streamblob.torch.from_pretrained, MODEL_CLASS, device=DEVICE, verify="require"),
+    "transformers": THEIRS,
+    "disable_mmap": partial(THEIRS, disable_mmap=True),
 }
 
 
@@ -32,7 +38,7 @@ def first_logits(loader, folder, dtype):
     transformers.logging.set_verbosity_error()
     with torch.inference_mode():
         model = LOADERS[loader](folder, dtype=dtype)
-        return model, model(torch.arange(8)[None]).logits
+        return model, model(torch.arange(8, device=DEVICE)[None]).logits.cpu()
 
 
 def timed(loader, folder, dtype, cache):
@@ -49,20 +55,32 @@ def timed(loader, folder, dtype, cache):
     return seconds
 
 
+def first_call(*arguments):
+    """In a process that has done this script's imports and nothing else. A fork saves repeating them."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(timed, *arguments).result()
+
+
 def compare(folder, dtype, rounds):
-    assert torch.equal(*(first_logits(loader, folder, dtype)[1] for loader in LOADERS))
+    ours, theirs = (first_logits(loader, folder, dtype)[1] for loader in ("streamblob", "transformers"))
+    assert torch.equal(ours, theirs)
     for case, cache, run in (
-        ("first call, cold", "cold", partial(in_fresh_process, timed)),
-        ("first call, warm", "warm", partial(in_fresh_process, timed)),
+        ("first call, cold", "cold", first_call),
+        ("first call, warm", "warm", first_call),
         ("later call, warm", "warm", timed),
     ):
         times = [[run(loader, folder, dtype, cache) for loader in LOADERS] for _ in range(rounds)]
-        ours, theirs = map(statistics.median, zip(*times, strict=True))
+        ours, theirs, owned = map(statistics.median, zip(*times, strict=True))
         verdict(f"{case}: {ours:.2f} s beside transformers' {theirs:.2f} s", theirs / ours, at_least=1)
+        print(f"       beside its {owned:.2f} s with disable_mmap: {owned / ours:.2f}x", flush=True)
 
 
 def main():
     options = arguments(__doc__)
+    multiprocessing.set_forkserver_preload(
+        ["torch", "streamblob.torch", "transformers.models.auto.modeling_auto"]
+    )
+    print(f"On the {DEVICE}.")
     for repo in MODELS:
         with scratch(options) as folder:
             cached = snapshot_download(repo, allow_patterns=["model.safetensors", "*config.json"])
