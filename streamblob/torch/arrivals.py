@@ -17,7 +17,6 @@ _ASKING_THREADS = 4
 
 def in_asking_order(tensors: Mapping[str, TensorInfo]) -> list[str]:
     """The order in which transformers asks: by the parts of a name, numbers by their value."""
-
     return sorted(tensors, key=lambda name: _NUMBER.sub(lambda number: number[0].zfill(20), name).split("."))
 
 
@@ -47,10 +46,11 @@ class Arrivals:
             if self.error:
                 raise self.error
             try:
-                return self._fetch(name)
+                tensor: torch.Tensor = self._fetch(name)
             except StreamBlobError as error:
                 self.error = error
                 raise
+            return tensor
 
     def _fetch(self, name: str) -> Any:
         if name in self._passed_over:
