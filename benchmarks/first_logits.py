@@ -9,12 +9,11 @@ import multiprocessing
 import shutil
 import statistics
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
 import transformers
-from harness import arguments, scratch, verdict
+from harness import arguments, in_fresh_process, scratch, verdict
 from huggingface_hub import snapshot_download
 
 import streamblob as sb
@@ -55,15 +54,11 @@ def timed(loader, folder, dtype, cache):
     return seconds
 
 
-def first_call(*arguments):
-    """In a process that has done this script's imports and nothing else. A fork saves repeating them."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(timed, *arguments).result()
-
-
 def compare(folder, dtype, rounds):
     ours, theirs = (first_logits(loader, folder, dtype)[1] for loader in ("streamblob", "transformers"))
     assert torch.equal(ours, theirs)
+    # Forked from a process that has done only this script's imports, which saves repeating them.
+    first_call = partial(in_fresh_process, timed, start_method="forkserver")
     for case, cache, run in (
         ("first call, cold", "cold", first_call),
         ("first call, warm", "warm", first_call),

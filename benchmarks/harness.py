@@ -57,8 +57,8 @@ def interleaved(rivals, rounds, before=lambda: None):
     return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
 
 
-def in_fresh_process(function, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+def in_fresh_process(function, *args, start_method="spawn"):
+    with ProcessPoolExecutor(1, multiprocessing.get_context(start_method)) as pool:
         return pool.submit(function, *args).result()
 
 
