@@ -12,10 +12,10 @@ import trio
 from harness import MIB, arguments, scratch, verdict
 
 import streamblob as sb
+from streamblob._tuning import Sizes
 from streamblob.bench.limits import read_files
 from streamblob.bench.machine import warm_memory
 from streamblob.bench.model import write_model
-from streamblob.pipeline.tuning import Sizes
 
 TICK = 0.001
 BARE = "asyncio, beside bare threads"

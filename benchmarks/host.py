@@ -8,10 +8,10 @@ import safetensors.torch
 from harness import MIB, always_fresh_pages, arguments, interleaved, scratch, verdict
 
 import streamblob as sb
+from streamblob._tuning import Sizes, usable_cores
 from streamblob.bench.limits import read_files
 from streamblob.bench.machine import warm_memory
 from streamblob.bench.model import write_model
-from streamblob.pipeline.tuning import Sizes, usable_cores
 
 
 def main():

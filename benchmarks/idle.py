@@ -7,7 +7,7 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
-from streamblob.storage.local_file import LocalFile
+from streamblob._io.local_file import LocalFile
 
 
 def nothing(*args, **options):
@@ -87,5 +87,5 @@ def unread_model(path, shapes):
         def is_cold(self, offset, length):
             return False
 
-    with mock.patch("streamblob.storage.local.LocalFile", IdleFile):
+    with mock.patch("streamblob._io.local.LocalFile", IdleFile):
         yield end

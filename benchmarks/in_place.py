@@ -4,8 +4,8 @@ import torch
 from harness import MIB, arguments, growth_mib, in_fresh_process, random_model, scratch, verdict
 
 import streamblob as sb
+from streamblob._tuning import Sizes
 from streamblob.bench.limits import read_files
-from streamblob.pipeline.tuning import Sizes
 from streamblob.torch import load_module
 
 

@@ -11,9 +11,9 @@ import trio
 from harness import MIB, arguments, interleaved, scratch, verdict
 
 import streamblob as sb
+from streamblob._tuning import Sizes, usable_cores
 from streamblob.bench.limits import read_files
 from streamblob.bench.model import llama_shapes, write_model
-from streamblob.pipeline.tuning import Sizes, usable_cores
 
 WORKERS = 12
 
@@ -64,7 +64,7 @@ def without_any_io(path, nbytes, options):
 def staging_bytes(path, pinned):
     # The worst case: a large machine, and copies so slow that every buffer allowed is made.
     with (
-        mock.patch("streamblob.pipeline.tuning.usable_cores", lambda: 256),
+        mock.patch("streamblob._tuning.usable_cores", lambda: 256),
         mock.patch.object(idle.Event, "done", False),
     ):
         sb.sync.load(path, device="cuda:0")

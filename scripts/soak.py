@@ -19,7 +19,7 @@ import anyio
 import numpy as np
 
 import streamblob as sb
-from streamblob.devices.staging import KEPT
+from streamblob._devices.staging import KEPT
 
 MEMORY_SLACK_MIB = 32
 # trio keeps an idle worker thread for ten seconds.

@@ -4,15 +4,26 @@ The calls here are awaited, under trio or asyncio; `streamblob.sync` has their b
 names in `__all__`, here and in `streamblob.sync` and `streamblob.torch`, are the public API.
 """
 
-from . import sync
-from .api import checking as _checking
-from .api import loading as _loading
-from .api import saving as _saving
-from .api import streaming as _streaming
-from .api.checkpoint import Checkpoint
-from .api.creating import Writer as _Writer
-from .api.jobs import awaited as _awaited
-from .api.weights import Weights
+from . import _public_names, sync
+from ._api import converting as _converting
+from ._api import loading as _loading
+from ._api import saving as _saving
+from ._api import snapshots as _snapshots
+from ._api import streaming as _streaming
+from ._api import verifying as _verifying
+from ._api.checkpoint import Checkpoint
+from ._api.creating import Writer as _Writer
+from ._api.jobs import awaited as _awaited
+from ._api.weights import Weights
+from ._report import Report
+from ._tensors.blob import TensorBlob
+from ._tensors.dist import DistTensorView
+from ._tensors.info import TensorInfo
+from ._tensors.part import Part
+from ._tensors.serializers import register_serializer
+from ._tensors.tree import Placeholder
+from ._tensors.view import TensorView
+from ._tuning import Tuning
 from .errors import (
     ChecksumError,
     DeviceError,
@@ -23,15 +34,6 @@ from .errors import (
     TruncatedError,
     UnverifiedError,
 )
-from .pipeline.report import Report
-from .pipeline.tuning import Tuning
-from .tensors.blob import TensorBlob
-from .tensors.dist import DistTensorView
-from .tensors.info import TensorInfo
-from .tensors.part import Part
-from .tensors.serializers import register_serializer
-from .tensors.tree import Placeholder
-from .tensors.view import TensorView
 
 __version__ = "0.1.0"
 
@@ -41,10 +43,10 @@ stream = _streaming.consumed_by(_streaming.Stream, _streaming.stream)
 open = Checkpoint
 save = _awaited(_saving.save)
 create = _Writer
-snapshot = _awaited(_saving.snapshot)
-convert = _awaited(_saving.convert)
-verify = _awaited(_checking.verify)
-seal = _awaited(_checking.seal)
+snapshot = _awaited(_snapshots.snapshot)
+convert = _awaited(_converting.convert)
+verify = _awaited(_verifying.verify)
+seal = _awaited(_verifying.seal)
 
 __all__ = [
     "Checkpoint",
@@ -78,3 +80,6 @@ __all__ = [
     "sync",
     "verify",
 ]
+
+_public_names.publish(globals())
+_public_names.keep_former_homes(vars(sync) | globals())

@@ -1,13 +1,16 @@
 """The blocking twins of streamblob's calls. Ctrl-C cancels them, and returns once nothing is running."""
 
-from .api import checking as _checking
-from .api import loading as _loading
-from .api import saving as _saving
-from .api import streaming as _streaming
-from .api.background import start_save
-from .api.checkpoint import BlockingCheckpoint as Checkpoint
-from .api.creating import BlockingWriter as _Writer
-from .api.jobs import blocking as _blocking
+from . import _public_names
+from ._api import converting as _converting
+from ._api import loading as _loading
+from ._api import saving as _saving
+from ._api import snapshots as _snapshots
+from ._api import streaming as _streaming
+from ._api import verifying as _verifying
+from ._api.background import start_save
+from ._api.checkpoint import BlockingCheckpoint as Checkpoint
+from ._api.creating import BlockingWriter as _Writer
+from ._api.jobs import blocking as _blocking
 
 load = _blocking(_loading.load)
 load_into = _blocking(_loading.load_into)
@@ -15,10 +18,10 @@ stream = _streaming.consumed_by(_streaming.BlockingStream, _streaming.stream)
 open = Checkpoint
 save = _blocking(_saving.save)
 create = _Writer
-snapshot = _blocking(_saving.snapshot)
-convert = _blocking(_saving.convert)
-verify = _blocking(_checking.verify)
-seal = _blocking(_checking.seal)
+snapshot = _blocking(_snapshots.snapshot)
+convert = _blocking(_converting.convert)
+verify = _blocking(_verifying.verify)
+seal = _blocking(_verifying.seal)
 
 __all__ = [
     "Checkpoint",
@@ -34,3 +37,5 @@ __all__ = [
     "stream",
     "verify",
 ]
+
+_public_names.publish(globals())

@@ -14,10 +14,10 @@ import aiofiles
 import numpy as np
 
 from .. import sync
-from ..api.sources import Verify
-from ..devices import cuda
-from ..pipeline.tuning import usable_cores
-from ..tensors.dtypes import numpy_dtype
+from .._api.sources import Verify
+from .._devices import cuda
+from .._tensors.dtypes import numpy_dtype
+from .._tuning import usable_cores
 from . import limits
 from .machine import gpu_index
 from .peers import PEERS

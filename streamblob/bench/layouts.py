@@ -7,9 +7,9 @@ import shutil
 from pathlib import Path
 
 from .. import sync
+from .._formats.index import SUFFIX as INDEX_SUFFIX
+from .._io.base import TABLE_SUFFIX
 from ..errors import FormatError
-from ..formats.index import SUFFIX as INDEX_SUFFIX
-from ..storage.base import TABLE_SUFFIX
 from .fresh import UnavailableError
 from .machine import available_memory, evict
 from .peers import WRITERS

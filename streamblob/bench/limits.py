@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
-from ..devices import cuda
-from ..devices.pages import aligned_bytes
-from ..devices.transfers import TO_GPU
+from .._devices import cuda
+from .._devices.pages import aligned_bytes
+from .._devices.transfers import TO_GPU
 
 BUFFER = 4 << 20
 _RUN = 64 << 20

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..devices import cuda
-from ..devices.pages import aligned_bytes
+from .._devices import cuda
+from .._devices.pages import aligned_bytes
 
 _PROBES_PER_FILE = 32
 

@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 
 from .. import sync
-from ..api.bridge import Progress
-from ..pipeline.report import Report
+from .._api.bridge import Progress
+from .._report import Report
 from .machine import available_memory, describe_gpu
 
 _SHARDS = 4

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import sync
+from .._tuning import usable_cores
 from ..errors import DeviceError, MismatchError, SourceError, some_of
-from ..pipeline.tuning import usable_cores
 from . import layouts, machine, model, trial
 from .contenders import CONTENDERS, OURS
 from .diagnosis import bottleneck, doubts

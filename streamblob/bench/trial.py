@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from ..api.weights import Weights
-from ..devices import cuda
-from ..pipeline.report import TIMELINE
-from ..tensors.dtypes import PACKED, dtype_name
-from ..tensors.memory import framework_of
+from .._api.weights import Weights
+from .._devices import cuda
+from .._meter import TIMELINE
+from .._tensors.dtypes import PACKED, dtype_name
+from .._tensors.memory import framework_of
 from . import limits, machine
 from .contenders import CONTENDERS
 from .fresh import RunError, UnavailableError

@@ -50,9 +50,9 @@ def bench(
     as_json: options.Json = False,
 ) -> None:
     """Measure how fast this machine loads a model, and what holds it back."""
+    from .._save.destination import parse_size
     from ..bench import pictures
     from ..bench.runner import run_benchmark
-    from ..pipeline.destination import parse_size
 
     with exit_on_error(as_json):
         nbytes = None if size is None else parse_size(size, "--size")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from ..tensors.tree import Ref
+from .._tensors.tree import Ref
 
 Path = tuple[str | int, ...]
 

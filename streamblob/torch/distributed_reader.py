@@ -25,10 +25,10 @@ from torch.distributed.checkpoint.storage import StorageReader as BaseReader
 from torch.futures import Future
 
 from .. import MismatchError, Part, Placeholder, SourceError, TensorInfo, Tuning, sync
-from ..api.ranks import save_id, saved_tree
-from ..tensors.dtensor import is_dtensor, share_of
-from ..tensors.serializers import rebuilt
-from ..tensors.tree import Ref, UniqueNames, map_leaves
+from .._api.ranks import save_id, saved_tree
+from .._tensors.dtensor import is_dtensor, share_of
+from .._tensors.serializers import rebuilt
+from .._tensors.tree import Ref, UniqueNames, map_leaves
 from .distributed_names import NUMPY_ARRAYS, WHOLE_VALUES, leaves, name_of
 
 

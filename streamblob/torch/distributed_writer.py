@@ -18,15 +18,15 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from .. import FormatError, StreamBlobError, Tuning
-from ..api.ranks import Block, Folder, JointSave, Seat, Written
-from ..tensors.tree import Ref
+from .._api.ranks import Assignment, Block, Folder, JointSave, Written
+from .._tensors.tree import Ref
 from .distributed_names import NUMPY_ARRAYS, WHOLE_VALUES, is_branch, nested
 
 
 class _ThisThread(threading.local):
     """The save that this thread is running, or ran last."""
 
-    seat: Seat | None = None
+    assignment: Assignment | None = None
     save: JointSave | None = None
 
 
@@ -34,21 +34,21 @@ _this_thread = _ThisThread()
 
 
 class _Ticket:
-    """Takes its seat as it is unpickled on a rank.
+    """Takes its assignment as it is unpickled on a rank.
 
     A planner that caches plans swaps the arriving plan for an earlier save's, so `write_data` cannot
     trust what its plan carries.
     """
 
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat
+    def __init__(self, assignment: Assignment) -> None:
+        self.assignment = assignment
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _take_seat, (self.seat,)
+        return _take_assignment, (self.assignment,)
 
 
-def _take_seat(seat: Seat) -> None:
-    _this_thread.seat = seat
+def _take_assignment(assignment: Assignment) -> None:
+    _this_thread.assignment = assignment
 
 
 class StorageWriter(BaseWriter):
@@ -95,16 +95,17 @@ class StorageWriter(BaseWriter):
         # DCP does not tell a writer when a save breaks off, as it does when a rank dies.
         for unfinished in filter(None, {self._save, _this_thread.save}):
             unfinished.abandon()
-        self._save = _this_thread.save = _this_thread.seat = None
+        self._save = _this_thread.save = _this_thread.assignment = None
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         self._save = _this_thread.save = save = JointSave(self._folder, len(plans), self._metadata)
-        _take_seat(save.seats[0])  # Without a process group, nothing is pickled.
+        _take_assignment(save.assignments[0])  # Without a process group, nothing is pickled.
         return [
-            replace(plan, storage_data=_Ticket(seat)) for plan, seat in zip(plans, save.seats, strict=True)
+            replace(plan, storage_data=_Ticket(assignment))
+            for plan, assignment in zip(plans, save.assignments, strict=True)
         ]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
@@ -123,7 +124,7 @@ class StorageWriter(BaseWriter):
         return future
 
     def _write(self, plan: SavePlan, planner: SavePlanner) -> Written:
-        assert _this_thread.seat is not None
+        assert _this_thread.assignment is not None
         blocks, others = [], {}
         for item in plan.items:
             if described := item.tensor_data:
@@ -133,7 +134,7 @@ class StorageWriter(BaseWriter):
                 )
             else:
                 others[item.index.fqn] = _value_of(item, planner)
-        return self._folder.write(_this_thread.seat, blocks, others)
+        return self._folder.write(_this_thread.assignment, blocks, others)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         assert self._save is not None

@@ -11,7 +11,7 @@ import torch
 from fastapi.testclient import TestClient
 
 import streamblob as sb
-from streamblob.storage.local_file import LocalFile
+from streamblob._io.local_file import LocalFile
 from tests.support import assert_same, flip_bit, offset_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

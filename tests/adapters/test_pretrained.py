@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 
 import streamblob as sb
-from streamblob.api.streaming import BlockingStream
+from streamblob._api.streaming import BlockingStream
 from streamblob.torch import arrivals, from_pretrained, load_module
 from tests.sources.web_server import WebServer
 from tests.support import TINY, assert_same, flip_bit, offset_of

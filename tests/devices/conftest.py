@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import streamblob as sb
-from streamblob.devices import cuda, staging
+from streamblob._devices import cuda, staging
 from tests.support import random_tensors
 
 from .rig import Rig

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import streamblob as sb
-from streamblob.tensors.dtypes import numpy_dtype
+from streamblob._tensors.dtypes import numpy_dtype
 
 from .standin.machine import host_bytes
 

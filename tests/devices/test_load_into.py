@@ -53,7 +53,7 @@ def test_a_target_with_gaps_takes_one_copy_in_two_dimensions(standin, saved):
 
 
 def test_rows_further_apart_than_any_pitch(standin, saved, monkeypatch):
-    monkeypatch.setattr("streamblob.devices.transfers._MAX_PITCH", 100)
+    monkeypatch.setattr("streamblob._devices.transfers._MAX_PITCH", 100)
     standin.machine.max_pitch = 100
     values = np.arange(12.0).reshape(3, 4)
     target = standin.view(standin.put(np.zeros((3, 50))), lambda a: a[:, :4])

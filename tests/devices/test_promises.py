@@ -13,8 +13,8 @@ import pytest
 import trio
 
 import streamblob as sb
-from streamblob.devices import staging
-from streamblob.storage.local_file import LocalFile
+from streamblob._devices import staging
+from streamblob._io.local_file import LocalFile
 from tests.support import TINY, flip_bit, offset_of, random_tensors
 
 from .rig import assert_all_hold, assert_holds, fetch
@@ -177,7 +177,7 @@ def busy_threads():
             frame = frame.f_back
 
     package = os.path.dirname(sb.__file__)
-    inner = tuple(os.path.join(package, room) for room in ("pipeline", "devices", "storage"))
+    inner = tuple(os.path.join(package, room) for room in ("_run", "_plan", "_devices", "_io", "_workers"))
     stacks = sys._current_frames().values()
     return [top for top in stacks if any(f.f_code.co_filename.startswith(inner) for f in frames(top))]
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import streamblob as sb
-from streamblob.devices import staging
-from streamblob.storage.local_file import LocalFile
+from streamblob._devices import staging
+from streamblob._io.local_file import LocalFile
 from tests.support import TINY
 
 from .rig import assert_all_hold, assert_holds

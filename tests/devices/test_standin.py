@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import streamblob as sb
-from streamblob.devices import transfers
-from streamblob.devices.caller import Caller
-from streamblob.tensors.dtypes import ELEMENT_SIZES, numpy_dtype
+from streamblob._devices import transfers
+from streamblob._devices.caller import Caller
+from streamblob._tensors.dtypes import ELEMENT_SIZES, numpy_dtype
 
 from .rig import Rig, address_of, cuda, fetch
 from .standin import cupy_api

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import streamblob as sb
-from streamblob.formats import registry
-from streamblob.formats.base import Input
+from streamblob._formats import registry
+from streamblob._formats.base import Input
 from tests.formats.samples import chunk_blob, field, fields, given_fill, operator, record, tensor_blob, varint
 from tests.support import assert_same, flip_bit, random_tensors
 

@@ -11,7 +11,7 @@ import safetensors.numpy
 import torch
 
 import streamblob as sb
-from streamblob.formats import registry
+from streamblob._formats import registry
 from tests.formats import samples
 from tests.support import TINY, assert_same, flip_bit
 

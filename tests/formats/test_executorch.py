@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import streamblob as sb
-from streamblob.formats.executorch import segments
+from streamblob._formats.executorch import segments
 from tests.support import assert_same
 
 W = np.arange(6, dtype=np.float32).reshape(2, 3)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import streamblob as sb
-from streamblob.formats.lbann import matrix
+from streamblob._formats.lbann import matrix
 from tests.formats.samples import lbann_binary, lbann_text
 from tests.support import TINY, assert_same
 

@@ -104,7 +104,7 @@ def test_a_list_that_holds_itself():
 
 
 def test_sharing_inside_an_object_does_not_stop_its_tensors(monkeypatch):
-    monkeypatch.setattr("streamblob.formats.pytorch.values._MIN_REPEATS", 5000)
+    monkeypatch.setattr("streamblob._formats.pytorch.values._MIN_REPEATS", 5000)
     manifest = parsed(archive(b"cmy\nModel\n)\x81" + doubled(25) + tensor() + b"\x86b"))
     assert [entry.info.name for entry in manifest.entries] == ["1"]
 

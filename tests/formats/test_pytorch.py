@@ -16,8 +16,8 @@ import torch
 from torch.utils.serialization import config
 
 import streamblob as sb
-from streamblob.formats import registry
-from streamblob.formats.base import Input
+from streamblob._formats import registry
+from streamblob._formats.base import Input
 from tests.support import TINY, assert_same, flip_bit, offset_of
 
 from .zip_support import assert_flips_are_harmless_or_caught, members_of, parsed, zipped

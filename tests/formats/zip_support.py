@@ -6,8 +6,8 @@ import zipfile
 import numpy as np
 
 import streamblob as sb
-from streamblob.formats import registry
-from streamblob.formats.base import Input
+from streamblob._formats import registry
+from streamblob._formats.base import Input
 from tests.support import assert_same
 
 

@@ -18,7 +18,7 @@ import pytest
 import trio
 
 import streamblob as sb
-from streamblob.storage.local_file import LocalFile
+from streamblob._io.local_file import LocalFile
 from tests.support import TINY, assert_same, flip_bit, offset_of, random_tensors
 
 on_both_loops = pytest.mark.parametrize("backend", ["trio", "asyncio"])

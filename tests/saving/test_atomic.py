@@ -18,7 +18,7 @@ import safetensors.numpy
 import trio
 
 import streamblob as sb
-from streamblob.storage import atomic
+from streamblob._io import atomic
 from tests.saving.support import exit_code, files_under, fork, version, version_at
 
 BYSTANDERS = [

@@ -14,7 +14,7 @@ import torch
 import trio
 
 import streamblob as sb
-from streamblob.api import background
+from streamblob._api import background
 from tests.saving import training
 from tests.saving.support import assert_equal_trees, files_under, version, version_at
 from tests.support import TINY, assert_same, random_tensors

@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 
 import streamblob as sb
-from streamblob.formats import sblob
+from streamblob._formats import sblob
 from tests.formats.fuzzing import with_sblob_index
 from tests.support import assert_same, flip_bit, offset_of, random_tensors
 

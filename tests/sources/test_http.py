@@ -17,7 +17,7 @@ import pytest
 import safetensors.numpy
 
 import streamblob as sb
-from streamblob.storage import faults
+from streamblob._io import faults
 from tests.sources.minio import free_port
 from tests.sources.support import QUICK_RETRIES, assert_cancels_promptly, sealed, sharded, under
 from tests.sources.web_server import WebServer

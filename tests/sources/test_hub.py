@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import streamblob as sb
-from streamblob.pipeline import sealing
+from streamblob._save import sealing
 from tests.sources.minio import free_port
 from tests.sources.support import assert_cancels_promptly, sharded, under
 from tests.support import assert_same, flip_bit, random_tensors

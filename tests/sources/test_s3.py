@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 
 import streamblob as sb
-from streamblob.storage import objects, upload
+from streamblob._io import objects, upload
 from tests.sources.minio import PASSWORD, USER, free_port
 from tests.sources.support import QUICK_RETRIES, assert_cancels_promptly, sharded, under
 from tests.support import assert_same, random_tensors

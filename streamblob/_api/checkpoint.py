@@ -1,0 +1,189 @@
+"""`open`: a checkpoint whose headers are read once, for several loads."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from types import MappingProxyType
+from typing import Any
+
+from .._catalog import Catalog
+from .._devices.placement import DeviceOption
+from .._meter import Meter
+from .._open.opener import Opened
+from .._open.parsing import read_small
+from .._plan.outputs import Select
+from .._report import Report
+from .._tensors.info import TensorInfo
+from .._tuning import Tuning
+from .._workers import entered, in_worker
+from .bridge import Progress
+from .jobs import AsyncResource, BlockingResource, Job, Resource, awaited, blocking
+from .loading import Request, Strictness, fill_from, load_from
+from .sources import Origin, Source, StorageOptions, Stored, Use, Verify
+from .streaming import BlockingStream, Producer, Stream, consumed_by
+from .weights import Weights
+
+
+class _SharedFiles:
+    """Closes the files when their last user is done, so that no read meets a reused descriptor."""
+
+    def __init__(self) -> None:
+        self.resources = ExitStack()
+        self._users = 0
+        self._closed = False
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("the checkpoint is closed; use it inside its `with` block")
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                self._closed = not self._users
+            if self._closed:
+                self.resources.close()
+
+
+class _AlreadyOpen(Origin):
+    def __init__(self, files: _SharedFiles, catalog: Catalog, verify: Verify) -> None:
+        super().__init__(verify)
+        self._files = files
+        self._catalog = catalog
+
+    async def use(self, use: Use, meter: Meter, *, piecemeal: bool = False) -> None:
+        async with entered(self._files.in_use()):
+            await use(self.admitted(self._catalog))
+
+
+class _Checkpoint(Resource):
+    """A checkpoint's headers, read when its `with` block begins. Several calls may use it at once.
+
+    Attributes:
+        tensors: a `TensorInfo` for each name.
+        metadata: the file's own.
+        format: the name of the format, as `format=` takes it.
+        files: the files that hold the tensors.
+        unverified: those among them that have no checksums.
+    """
+
+    tensors: Mapping[str, TensorInfo]
+    metadata: dict[str, Any]
+    format: str
+    files: tuple[str, ...]
+    unverified: tuple[str, ...]
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        verify: Verify = "auto",
+        format: str | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        super().__init__()
+        self._stored = Stored(source, format, storage_options, verify)
+        self._files = _SharedFiles()
+        self._opened: Opened | None = None
+
+    async def _acquire(self) -> None:
+        self._held.enter_context(self._files.in_use())
+        files, catalog, _ = self._opened = await self._stored.open(self._files.resources, Meter())
+        self.tensors = MappingProxyType({name: entry.info for name, entry in catalog.entries.items()})
+        self.metadata = dict(catalog.metadata)
+        self.format = files[0].format.name
+        self.files = tuple(shard.file.name for shard in catalog.shards)
+        self.unverified = tuple(catalog.unverified())
+
+    def _require_open(self) -> Opened:
+        if self._opened is None:
+            raise RuntimeError("the checkpoint is not open; use it inside its `with` block")
+        return self._opened
+
+    def _origin(self, verify: Verify) -> Origin:
+        return _AlreadyOpen(self._files, self._require_open().catalog, verify)
+
+    def _load(
+        self,
+        *,
+        device: DeviceOption = "cpu",
+        framework: str | None = None,
+        select: Select = None,
+        dtype: Any = None,
+        verify: Verify = "auto",
+        tuning: Tuning | None = None,
+        progress: Progress | None = None,
+    ) -> Job[Weights]:
+        """As `streamblob.load`."""
+        return load_from(self._origin(verify), Request(device, framework, select, dtype, tuning), progress)
+
+    def _stream(
+        self,
+        *,
+        device: DeviceOption = "cpu",
+        framework: str | None = None,
+        select: Select = None,
+        dtype: Any = None,
+        verify: Verify = "auto",
+        tuning: Tuning | None = None,
+        progress: Progress | None = None,
+    ) -> Producer:
+        """As `streamblob.stream`."""
+        return Producer(self._origin(verify), Request(device, framework, select, dtype, tuning), progress)
+
+    def _load_into(
+        self,
+        targets: Mapping[Any, Any],
+        *,
+        missing: Strictness = "error",
+        unexpected: Strictness = "error",
+        select: Select = None,
+        verify: Verify = "auto",
+        tuning: Tuning | None = None,
+        progress: Progress | None = None,
+    ) -> Job[Report]:
+        """As `streamblob.load_into`."""
+        return fill_from(self._origin(verify), targets, missing, unexpected, select, tuning, progress)
+
+    def _read_beside(self, name: str) -> Job[bytes]:
+        """A small file from the checkpoint's folder, such as config.json, in whatever storage that is.
+
+        No checksum covers it.
+
+        Raises:
+            FileNotFoundError: there is none, or a server refuses it, as it does under a signed URL.
+            SourceError: the storage failed, or the source is a stream or bytes, which have no folder.
+        """
+        if name in ("", ".", "..") or "/" in name or not name.isprintable():
+            raise ValueError(f"expected the name of a file, with no folder in it, not {name!r}")
+        beside = self._require_open().beside
+
+        def read() -> bytes:
+            with self._files.in_use():
+                return read_small(beside(name).optional())
+
+        return Job(lambda: in_worker(read))
+
+
+class Checkpoint(_Checkpoint, AsyncResource):
+    __doc__ = _Checkpoint.__doc__
+
+    load = awaited(_Checkpoint._load)
+    stream = consumed_by(Stream, _Checkpoint._stream)
+    load_into = awaited(_Checkpoint._load_into)
+    read_beside = awaited(_Checkpoint._read_beside)
+
+
+class BlockingCheckpoint(_Checkpoint, BlockingResource):
+    __doc__ = _Checkpoint.__doc__
+
+    load = blocking(_Checkpoint._load)
+    stream = consumed_by(BlockingStream, _Checkpoint._stream)
+    load_into = blocking(_Checkpoint._load_into)
+    read_beside = blocking(_Checkpoint._read_beside)

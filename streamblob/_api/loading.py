@@ -1,0 +1,195 @@
+"""`load` and `load_into`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+from .._catalog import Catalog, tensor_names
+from .._devices.caller import Caller
+from .._devices.placement import DeviceOption, Placement
+from .._meter import Meter
+from .._plan.outputs import Output, Select, fresh_outputs, read_dtype, read_select, wanted_from
+from .._plan.targets import Targets
+from .._report import Report
+from .._run.reading import Reading
+from .._tensors.tree import DROP
+from .._tuning import Tuning
+from .._workers import first_error, in_worker
+from ..errors import FormatError, StreamBlobError, some_of
+from .bridge import Progress
+from .in_memory import InMemory
+from .jobs import Job
+from .sources import Origin, Source, StorageOptions, Stored, Verify
+from .weights import Weights
+
+Strictness = Literal["error", "ignore"]
+
+
+class Request:
+    """The options that `load` and `stream` share, checked on the caller's thread."""
+
+    def __init__(
+        self, device: DeviceOption, framework: str | None, select: Select, dtype: Any, tuning: Tuning | None
+    ) -> None:
+        self.choice = read_select(select)
+        self.renames = isinstance(select, Mapping)
+        self.dtype = read_dtype(dtype)
+        self.placement = Placement(device, framework)
+        self.tuning = tuning
+        self.meter = Meter()
+        self.keys: dict[str, None] = {}
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether it names no tensor, and so can take them as a pipe brings them."""
+        return not isinstance(self.choice, dict)
+
+    def outputs(self, catalog: Catalog, *, keep_order: bool = False) -> list[Output]:
+        wanted = wanted_from(catalog, self.choice)
+        if repeated := [each.key for each in wanted if each.key in self.keys]:
+            raise FormatError(f"{catalog.name}: holds {some_of(repeated)} more than once")
+        self.keys.update(dict.fromkeys(each.key for each in wanted))
+        return fresh_outputs(wanted, self.placement, self.dtype, keep_order=keep_order)
+
+
+def load(
+    source: Source,
+    *,
+    device: DeviceOption = "cpu",
+    framework: str | None = None,
+    select: Select = None,
+    dtype: Any = None,
+    verify: Verify = "auto",
+    tuning: Tuning | None = None,
+    progress: Progress | None = None,
+    format: str | None = None,
+    storage_options: StorageOptions = None,
+) -> Job[Weights]:
+    """Load a checkpoint's tensors, checked, into memory that the caller then owns.
+
+    Args:
+        source: a path, folder, index file, list of files, URL, `bytes` or open binary stream.
+        device: `"cpu"`, `"pinned"`, `"cuda"`, `"cuda:N"`, `"saved"`, or a function from `TensorInfo`
+            to one of those.
+        framework: `"numpy"` (the default on the host), `"cupy"` (on a GPU) or `"torch"`.
+        select: names and `Part`s, a function from name to bool, or a mapping from result key to either.
+        dtype: casts float16, bfloat16, float32 and float64 tensors, and leaves the rest.
+        verify: `"auto"` checks every checksum there is, `"require"` refuses a file with none.
+        progress: called with the bytes done and in all, on the caller's loop or thread.
+
+    Raises:
+        ChecksumError: bytes differ from those saved.
+        TruncatedError, FormatError: a file is cut short, or is no checkpoint.
+        UnverifiedError: checksums were required and there are none.
+        MismatchError: `select` names what is not there, or the framework lacks a dtype.
+        DeviceError, SourceError, FileNotFoundError: the device or the storage failed.
+    """
+    request = Request(device, framework, select, dtype, tuning)
+    return load_from(Stored(source, format, storage_options, verify), request, progress)
+
+
+def load_from(origin: Origin, request: Request, progress: Progress | None) -> Job[Weights]:
+    async def work() -> Weights:
+        tensors: dict[str, Any] = {}
+        metadata, tree = {}, DROP
+
+        def deliver(outputs: list[Output]) -> None:
+            for output in outputs:
+                tensors.update(dict.fromkeys(output.keys, output.take().owner))
+
+        async def use(catalog: Catalog) -> None:
+            nonlocal metadata, tree
+            metadata, tree = catalog.metadata, DROP if request.renames else catalog.tree
+            outputs = await in_worker(request.outputs, catalog)
+            caller = request.placement.caller
+            await Reading(catalog, outputs, caller=caller, tuning=request.tuning, meter=request.meter).run(
+                deliver
+            )
+
+        try:
+            await in_worker(request.placement.prepare)
+            await origin.use(use, request.meter, piecemeal=request.is_open_ended)
+            # From a pipe, the saved order is known only at the end.
+            saved = tensor_names(tree) if tree is not DROP and request.is_open_ended else {}
+            pairs = ((key, tensors[key]) for key in {**saved, **request.keys} if key in tensors)
+            return Weights(pairs, request.meter.report(), dict(metadata), tree)
+        finally:
+            tensors.clear()
+
+    return Job(work, request.meter, progress)
+
+
+def load_into(
+    source: Source | Mapping[str, Any],
+    targets: Mapping[Any, Any],
+    *,
+    missing: Strictness = "error",
+    unexpected: Strictness = "error",
+    select: Select = None,
+    verify: Verify = "auto",
+    tuning: Tuning | None = None,
+    progress: Progress | None = None,
+    format: str | None = None,
+    storage_options: StorageOptions = None,
+) -> Job[Report]:
+    """Fill memory that exists already. Strides are honoured, and float types are cast.
+
+    Args:
+        source: as for `load`, or the result of `load`.
+        targets: NumPy, CuPy or torch arrays, `TensorView`s, `DistTensorView`s or DTensors, by name.
+        missing: what to do about targets that the checkpoint lacks. A tied name is never missing.
+        unexpected: what to do about tensors that have no target.
+
+    Raises:
+        MismatchError: names, shapes or dtypes do not fit. Nothing has been written.
+        StreamBlobError: as for `load`. Writing cannot be undone: `untrusted` names the targets that
+            may hold partial or damaged data, and each other one has all its old or all its new values.
+    """
+    origin: Origin
+    if isinstance(source, Mapping):
+        origin = InMemory(source, verify, tuning)
+    else:
+        origin = Stored(source, format, storage_options, verify)
+    return fill_from(origin, targets, missing, unexpected, select, tuning, progress)
+
+
+def fill_from(
+    origin: Origin,
+    targets: Mapping[Any, Any],
+    missing: Strictness,
+    unexpected: Strictness,
+    select: Select,
+    tuning: Tuning | None,
+    progress: Progress | None,
+) -> Job[Report]:
+    if not {missing, unexpected} <= {"error", "ignore"}:
+        raise ValueError(
+            f'missing and unexpected must be "error" or "ignore", not {missing!r}, {unexpected!r}'
+        )
+    meter = Meter()
+    choice = read_select(select)
+    memory = Targets(targets)
+    caller = Caller.capture(memory.gpus)
+    skipped: dict[str, Any] = {}
+
+    async def use(catalog: Catalog) -> None:
+        lenient = {"allow_missing": missing == "ignore", "allow_unexpected": unexpected == "ignore"}
+        match = await in_worker(lambda: memory.match(wanted_from(catalog, choice), catalog.name, **lenient))
+        skipped.update(missing=match.missing, unexpected=match.unexpected)
+        reading = Reading(catalog, match.outputs, caller=caller, tuning=tuning, meter=meter)
+        try:
+            await reading.run()
+        except BaseException as raised:
+            if isinstance(error := first_error(raised), StreamBlobError):
+                error.untrusted = tuple(key for output in reading.unfinished for key in output.keys)
+            raise
+        finally:
+            memory.note_written(match.outputs)
+
+    async def work() -> Report:
+        await origin.use(use, meter)
+        return replace(meter.report(), **skipped)
+
+    return Job(work, meter, progress)

@@ -1,0 +1,79 @@
+"""`save`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from .._devices.caller import Caller
+from .._io.locate import locate
+from .._meter import Meter
+from .._report import Report
+from .._save.destination import Destination, Fill
+from .._save.values import Values
+from .._tuning import Tuning
+from .._workers import in_worker
+from .bridge import Progress
+from .jobs import Job
+from .sources import StorageOptions, Target
+
+
+def save(
+    target: Target,
+    values: Any,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    chunk_size: int | str | None = None,
+    max_shard_size: int | str | None = None,
+    tuning: Tuning | None = None,
+    progress: Progress | None = None,
+    format: str | None = None,
+    storage_options: StorageOptions = None,
+) -> Job[Report]:
+    """Write a checkpoint with checksums: all of it, synced to disk, or nothing.
+
+    Args:
+        target: a file, whose suffix gives the format; a folder, which gets sharded safetensors and an
+            index; a URL; or an open binary stream.
+        values: tensors by name or, for `.sblob`, any nesting of tensors and plain values. The tensors
+            must not change until the call returns; see `snapshot`.
+        chunk_size: the bytes under one checksum, rounded up to a multiple of 16.
+        max_shard_size: for a folder, in bytes or as text such as `"5GB"`, the default.
+
+    Raises:
+        FormatError: the format cannot hold a value. Nothing has been written.
+        SourceError: writing failed. The target is as it was.
+    """
+    destination = Destination(
+        locate(target, storage_options),
+        format_name=format,
+        chunk_size=chunk_size,
+        max_shard_size=max_shard_size,
+        tuning=tuning,
+    )
+    return save_to(destination, values, metadata, progress)
+
+
+def save_to(
+    destination: Destination, values: Any, metadata: Mapping[str, Any] | None, progress: Progress | None
+) -> Job[Report]:
+    meter = Meter()
+    taken = Values(values)
+    caller = Caller.capture(taken.gpus)
+    metadata = copy.deepcopy(dict(metadata or {}))
+
+    async def work() -> Report:
+        try:
+            await in_worker(destination.settle)
+            files = await in_worker(destination.lay_out, taken.items, taken.tree, metadata)
+            return meter.report(written=await destination.save(files, fill_with(taken), caller, meter))
+        finally:
+            # An error that someone keeps, as a future does, must not keep a whole snapshot.
+            taken.memories.clear()
+
+    return Job(work, meter, progress)
+
+
+def fill_with(values: Values) -> Fill:
+    return lambda items, write: write([(item, values.memories[item.info.name]) for item in items])

@@ -1,0 +1,67 @@
+"""`snapshot`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._catalog import Catalog
+from .._devices.caller import Caller
+from .._devices.placement import Place
+from .._meter import Meter
+from .._plan.outputs import (
+    Output,
+    Wanted,
+)
+from .._run.reading import Reading
+from .._save.values import note_origin
+from .._tensors.memory import framework_of
+from .._tensors.serializers import rebuilt
+from .._tensors.tree import Ref, map_leaves
+from .._tuning import Tuning
+from ..errors import FormatError, some_of
+from .in_memory import InMemory
+from .jobs import Job
+
+
+def snapshot(values: Any, *, tuning: Tuning | None = None) -> Job[Any]:
+    """Copy nested values to host memory, to be saved while training goes on.
+
+    Ties, layouts and the devices that `save` records are kept. torch tensors stay torch tensors, and
+    all others become NumPy arrays.
+    """
+    origin = InMemory(values, "off", tuning)
+
+    async def work() -> Any:
+        return rebuilt(await host_copy(origin, tuning))
+
+    return Job(work)
+
+
+async def host_copy(origin: InMemory, tuning: Tuning | None) -> Any:
+    """The values with copies for their tensors, and placeholders for the types that have serializers."""
+    meter = Meter()
+    taken = origin.values
+    if shares := [item.info.name for item in taken.items if item.whole]:
+        raise FormatError(
+            f"{some_of(shares)} is one rank's share; use torch.distributed.checkpoint.async_save"
+        )
+    copies: dict[str, Any] = {}
+
+    async def use(catalog: Catalog) -> None:
+        outputs = []
+        for info, aliases, _ in taken.items:
+            place = Place("torch" if framework_of(taken.memories[info.name].owner) == "torch" else "numpy")
+            outputs.append(Output(Wanted(info.name, catalog.entries[info.name]), info, place))
+            outputs[-1].keys += aliases
+        await Reading(catalog, outputs, caller=Caller(), tuning=tuning, meter=meter).run()
+        for output in outputs:
+            array = output.take().owner
+            note_origin(array, output.info)
+            copies.update(dict.fromkeys(output.keys, array))
+
+    try:
+        await origin.use(use, meter)
+        return map_leaves(taken.tree, lambda _, leaf: copies[leaf.name] if isinstance(leaf, Ref) else leaf)
+    finally:
+        # A cycle through these closures must not keep a whole model until the next collection.
+        copies.clear()

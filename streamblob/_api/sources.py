@@ -1,0 +1,106 @@
+"""The kinds of `source`, each of which leads to one catalog or, from a pipe, to one after another."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from typing import Any, Literal, get_args
+
+from .._catalog import Catalog, Shard
+from .._formats import registry
+from .._formats.base import Segment
+from .._io.locate import locate_all
+from .._io.memory import MemoryFile
+from .._meter import Meter
+from .._open.opener import Opened, Opener
+from .._save.sealing import seal_vouched
+from .._workers import entered, in_worker
+from ..errors import UnverifiedError, some_of
+
+Verify = Literal["auto", "require", "off"]
+StorageOptions = Mapping[str, Any] | None
+# Besides these, any open binary stream, blocking or async.
+Target = str | os.PathLike[str] | Any
+Source = Target | bytes | Sequence[str | os.PathLike[str]]
+Use = Callable[[Catalog], Awaitable[None]]
+
+
+class Origin(ABC):
+    """Made on the caller's thread, used on the engine's."""
+
+    def __init__(self, verify: Verify) -> None:
+        if verify not in get_args(Verify):
+            raise ValueError(f'verify must be "auto", "require" or "off", not {verify!r}')
+        self.verify = verify
+
+    @abstractmethod
+    async def use(self, use: Use, meter: Meter, *, piecemeal: bool = False) -> None:
+        """Await `use` with the catalog while its files are open.
+
+        With `piecemeal`, a pipe may be handed over as several catalogs, as it arrives.
+        """
+
+    def admitted(self, catalog: Catalog) -> Catalog:
+        if self.verify == "require":
+            require_checksums(catalog)
+        return catalog.without_checks() if self.verify == "off" else catalog
+
+
+def require_checksums(catalog: Catalog) -> None:
+    if files := catalog.unverified():
+        raise UnverifiedError(
+            f"there are no checksums for {some_of(files)}, so its bytes cannot be checked."
+            " If you trust it as it is now, `streamblob seal` adds them"
+        )
+
+
+class Stored(Origin):
+    def __init__(
+        self, source: Source, format_name: str | None, options: StorageOptions, verify: Verify
+    ) -> None:
+        super().__init__(verify)
+        self._format_name = format_name
+        self._format = registry.by_name(format_name) if format_name else None
+        places = source if isinstance(source, list | tuple) else [source]
+        if not places:
+            raise ValueError("the list of files is empty")
+        self._locations = locate_all(places, options)
+
+    async def open(self, resources: ExitStack, meter: Meter) -> Opened:
+        opener = Opener(resources, self._format_name, verify=self.verify != "off")
+        opened = await opener.open(self._locations, meter)
+        if self.verify != "off":
+            with meter.clock() as clock:
+                await seal_vouched(opened.files)
+                clock.lap("open")
+        return opened._replace(catalog=self.admitted(opened.catalog))
+
+    @asynccontextmanager
+    async def opened(self, meter: Meter) -> AsyncIterator[Opened]:
+        async with entered(ExitStack()) as resources:
+            yield await self.open(resources, meter)
+
+    async def use(self, use: Use, meter: Meter, *, piecemeal: bool = False) -> None:
+        may_arrive = piecemeal and len(self._locations) == 1
+        async with entered(ExitStack()) as resources:
+            if may_arrive and (segments := await in_worker(self._segments, resources)):
+                while catalog := await in_worker(self._next_catalog, segments):
+                    await use(self.admitted(catalog))
+                    del catalog
+            else:
+                await use((await self.open(resources, meter)).catalog)
+
+    def _segments(self, resources: ExitStack) -> Iterator[Segment] | None:
+        location = self._locations[0]
+        if (self._format and not self._format.forward) or not (stream := location.forward()):
+            return None
+        resources.enter_context(stream)
+        return registry.parse_forward(stream, location.name, self.verify != "off")
+
+    def _next_catalog(self, segments: Iterator[Segment]) -> Catalog | None:
+        if (segment := next(segments, None)) is None:
+            return None
+        name = self._locations[0].name
+        return Catalog([Shard(MemoryFile(segment.data, name, segment.start), segment.manifest)], name)

@@ -1,0 +1,200 @@
+"""`stream`: tensors one by one, in bounded memory."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, Self, TypeVar
+
+from .._catalog import Catalog
+from .._devices.placement import DeviceOption
+from .._plan.outputs import Output, Select
+from .._report import Report
+from .._run.reading import ReadAhead, Reading
+from .._tensors.blob import TensorBlob
+from .._tuning import Tuning
+from .._workers import in_worker
+from .bridge import ENDED, Call, Progress
+from .jobs import described_as
+from .loading import Request
+from .sources import Origin, Source, StorageOptions, Stored, Verify
+
+P = ParamSpec("P")
+S = TypeVar("S")
+
+_OPEN = object()
+
+
+class Producer:
+    """The engine's side of a stream. It never refers to the consumer's, which can so be collected."""
+
+    def __init__(self, origin: Origin, request: Request, progress: Progress | None) -> None:
+        self.metadata: dict[str, Any] = {}
+        self.read_ahead = ReadAhead(request.tuning)
+        self._origin = origin
+        self._request = request
+        self._progress = progress
+
+    def start(self) -> Call[Report]:
+        return Call(self._work, self._request.meter, self._progress)
+
+    async def _work(self, call: Call[Report]) -> Report:
+        request = self._request
+
+        def deliver(outputs: list[Output]) -> None:
+            # Tied names share one memory, whose room is freed with the first of them.
+            call.post(
+                *(
+                    (blob, 0 if at else blob.nbytes)
+                    for out in outputs
+                    for at, blob in enumerate(out.take_blobs())
+                )
+            )
+
+        async def use(catalog: Catalog) -> None:
+            self.metadata.update(catalog.metadata)
+            outputs = await in_worker(lambda: request.outputs(catalog, keep_order=not request.is_open_ended))
+            call.post(_OPEN)
+            reading = Reading(
+                catalog,
+                outputs,
+                caller=request.placement.caller,
+                tuning=request.tuning,
+                meter=request.meter,
+                read_ahead=self.read_ahead,
+            )
+            await reading.run(deliver)
+
+        await in_worker(request.placement.prepare)
+        await self._origin.use(use, request.meter, piecemeal=request.is_open_ended)
+        return request.meter.report()
+
+
+def stream(
+    source: Source,
+    *,
+    device: DeviceOption = "cpu",
+    framework: str | None = None,
+    select: Select = None,
+    dtype: Any = None,
+    verify: Verify = "auto",
+    tuning: Tuning | None = None,
+    progress: Progress | None = None,
+    format: str | None = None,
+    storage_options: StorageOptions = None,
+) -> Producer:
+    """Yield each tensor as a `TensorBlob` once it is complete and checked. Use it in a `with` block.
+
+    The order is that of `select` if it lists names, and otherwise that of the files. The readers stay
+    at most `Tuning.read_ahead` bytes, or one tensor, ahead of the consumer. Options and errors are those
+    of `load`; an error comes from asking for the next tensor, never in the midst of the loop's body.
+    """
+    request = Request(device, framework, select, dtype, tuning)
+    return Producer(Stored(source, format, storage_options, verify), request, progress)
+
+
+class _Consumer:
+    """The caller's side of a stream.
+
+    Attributes:
+        metadata: the checkpoint's own, once the block is entered; from a pipe, at the end.
+        report: None until the last tensor has been taken.
+    """
+
+    def __init__(self, producer: Producer) -> None:
+        self.metadata = producer.metadata
+        self.report: Report | None = None
+        self._producer = producer
+        self._call: Call[Report] | None = None
+        self._over = False
+
+    def _start(self) -> Call[Report]:
+        if self._call or self._over:
+            raise RuntimeError("a stream can be used only once")
+        self._call = self._producer.start()
+        weakref.finalize(self, self._call.cancel)
+        return self._call
+
+    def _accept(self, call: Call[Report], item: Any) -> TensorBlob | None:
+        if item is ENDED:
+            self._over = True
+            self.report = call.result()
+        elif item is not _OPEN:
+            blob: TensorBlob = item[0]
+            self._producer.read_ahead.release(item[1])
+            return blob
+        return None
+
+
+class Stream(_Consumer):
+    """Tensors for `async for`, inside `async with`."""
+
+    async def __aenter__(self) -> Self:
+        call = self._start()
+        try:
+            self._accept(call, await call.next())
+        except BaseException as error:
+            await self.__aexit__(None, error, None)
+            raise
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._over = True
+        if self._call and isinstance(error, GeneratorExit):
+            self._call.stop_blocking()
+        elif self._call:
+            await self._call.stop()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> TensorBlob:
+        if not self._call:
+            raise RuntimeError("enter the stream first: `async with streamblob.stream(...) as blobs`")
+        while not self._over:
+            if blob := self._accept(self._call, await self._call.next()):
+                return blob
+        raise StopAsyncIteration
+
+
+class BlockingStream(_Consumer):
+    """Tensors for `for`. Without a `with` block, it stops reading when the loop is left."""
+
+    def __enter__(self) -> Self:
+        call = self._start()
+        try:
+            self._accept(call, call.next_blocking())
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._over = True
+        if self._call:
+            self._call.stop_blocking()
+
+    def __iter__(self) -> Iterator[TensorBlob]:
+        return self if self._call else self._for_one_loop()
+
+    def _for_one_loop(self) -> Iterator[TensorBlob]:
+        with self:
+            yield from self
+
+    def __next__(self) -> TensorBlob:
+        call = self._call or (None if self._over else self._start())
+        while call and not self._over:
+            if blob := self._accept(call, call.next_blocking()):
+                return blob
+        raise StopIteration
+
+
+def consumed_by(consumer: Callable[[Producer], S], define: Callable[P, Producer]) -> Callable[P, S]:
+    def twin(*args: P.args, **options: P.kwargs) -> S:
+        return consumer(define(*args, **options))
+
+    described_as(twin, define, "Stream").__annotations__["return"] = consumer
+    return twin

@@ -1,0 +1,113 @@
+"""`verify` and `seal`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from .._meter import Meter
+from .._open.opener import Opened
+from .._open.parsing import Parsed, parse_file
+from .._report import Report
+from .._run.checking import check_all
+from .._save import sealing
+from .._tuning import Tuning
+from .._workers import in_worker
+from ..errors import some_of
+from .bridge import Progress
+from .jobs import Job
+from .sources import Source, StorageOptions, Stored, require_checksums
+
+
+def verify(
+    source: Source,
+    *,
+    tuning: Tuning | None = None,
+    progress: Progress | None = None,
+    format: str | None = None,
+    storage_options: StorageOptions = None,
+) -> Job[Report]:
+    """Check every checksum of a checkpoint, in bounded memory, and keep nothing.
+
+    Raises:
+        ChecksumError: `tensors` names every damaged tensor, and `damaged` has each failed checksum.
+        UnverifiedError: nothing is known to be damaged, but a file has no checksums.
+    """
+    meter = Meter()
+    origin = Stored(source, format, storage_options, "auto")
+
+    async def work() -> Report:
+        async with origin.opened(meter) as (_, catalog, _):
+            await check_all(catalog.shards, catalog, tuning, meter)
+        require_checksums(catalog)
+        return meter.report()
+
+    return Job(work, meter, progress)
+
+
+def seal(
+    source: Source,
+    *,
+    replace: bool = False,
+    sha256: str | Mapping[str, str] | None = None,
+    tuning: Tuning | None = None,
+    progress: Progress | None = None,
+    format: str | None = None,
+    storage_options: StorageOptions = None,
+) -> Job[Report]:
+    """Write a table of checksums, `NAME.crc32`, beside each file that has none. No file is changed.
+
+    Files that have checksums are verified instead. The report's `written` lists the new tables, and
+    its `unverified` the files that were taken on trust.
+
+    Args:
+        replace: trust the files as they are now, and outdate any table beside or inside them. The
+            checksums that are part of a format, as in `.sblob` and zip, cannot be overruled.
+        sha256: what the file must hash to, or for several files a mapping from their names. It is
+            checked in the same pass, and no table is written for a file that fails.
+    """
+    meter = Meter()
+    origin = Stored(source, format, storage_options, "off" if replace else "auto")
+    for digest in sha256.values() if isinstance(sha256, Mapping) else [] if sha256 is None else [sha256]:
+        if not re.fullmatch(r"[0-9a-fA-F]{64}", digest):
+            raise ValueError(f"a sha256 is 64 hexadecimal digits, not {digest!r}")
+
+    async def work() -> Report:
+        async with origin.opened(meter) as opened:
+            digests = _digests(opened, sha256)
+            files = [await in_worker(_with_own_checks, each) if replace else each for each in opened.files]
+            checked = [each for each in files if each.shard.manifest.checked]
+            unchecked = [each for each in files if not each.shard.manifest.checked]
+            hashed = [each for each in checked if each.location.basename in digests]
+            meter.expect(sum(each.shard.file.size for each in unchecked + hashed))
+            await check_all([each.shard for each in checked], opened.catalog, tuning, meter)
+            for each in hashed:
+                await sealing.scan(each, digests[each.location.basename], tuning, meter)
+            written = []
+            for each in unchecked:
+                known = digests.get(each.location.basename) or each.location.known_sha256()
+                if not known:
+                    meter.note_unverified([each.shard.file.name])
+                written.append(await sealing.seal(each, known, tuning, meter))
+            for each in checked if replace else ():
+                if stale := each.location.table():
+                    await in_worker(stale.remove)
+        return meter.report(written=written)
+
+    return Job(work, meter, progress)
+
+
+def _digests(opened: Opened, sha256: str | Mapping[str, str] | None) -> Mapping[str, str]:
+    names = [each.location.basename for each in opened.files]
+    if isinstance(sha256, str):
+        if len(names) > 1:
+            raise ValueError(f"one sha256 was given for {len(names)} files; give a mapping from their names")
+        return {names[0]: sha256}
+    if unknown := set(sha256 or ()) - set(names):
+        raise ValueError(f"a sha256 was given for {some_of(unknown)}, which is not among {some_of(names)}")
+    return sha256 or {}
+
+
+def _with_own_checks(parsed: Parsed) -> Parsed:
+    """The file with only the checksums that are part of its format."""
+    return parse_file(parsed.location, parsed.shard.file, parsed.format.name, verify=True, tables=False)

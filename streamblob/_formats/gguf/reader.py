@@ -1,0 +1,139 @@
+"""From one GGUF file to its manifest."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any
+
+from ..._manifest import Entry, Fixes, Manifest, Storage
+from ..._tensors.info import MAX_RANK, TensorInfo
+from ..base import MAX_TENSORS, Input
+from .header import Header
+from .split import ALIGNMENT_KEY, DEFAULT_ALIGNMENT, LaterPart, is_later_part, padded, siblings
+
+_PLAIN = {
+    0: "float32",
+    1: "float16",
+    24: "int8",
+    25: "int16",
+    26: "int32",
+    27: "int64",
+    28: "float64",
+    30: "bfloat16",
+}
+# A type's name, and the elements and bytes in one of its blocks.
+_QUANTIZED = {
+    2: ("Q4_0", 32, 18),
+    3: ("Q4_1", 32, 20),
+    6: ("Q5_0", 32, 22),
+    7: ("Q5_1", 32, 24),
+    8: ("Q8_0", 32, 34),
+    9: ("Q8_1", 32, 40),
+    10: ("Q2_K", 256, 84),
+    11: ("Q3_K", 256, 110),
+    12: ("Q4_K", 256, 144),
+    13: ("Q5_K", 256, 176),
+    14: ("Q6_K", 256, 210),
+    15: ("Q8_K", 256, 292),
+    16: ("IQ2_XXS", 256, 66),
+    17: ("IQ2_XS", 256, 74),
+    18: ("IQ3_XXS", 256, 98),
+    19: ("IQ1_S", 256, 50),
+    20: ("IQ4_NL", 32, 18),
+    21: ("IQ3_S", 256, 110),
+    22: ("IQ2_S", 256, 82),
+    23: ("IQ4_XS", 256, 136),
+    29: ("IQ1_M", 256, 56),
+    34: ("TQ1_0", 256, 54),
+    35: ("TQ2_0", 256, 66),
+    39: ("MXFP4", 32, 17),
+    40: ("NVFP4", 64, 36),
+    41: ("Q1_0", 128, 18),
+}
+_LEAST_TENSOR_BYTES, _LEAST_PAIR_BYTES = 20, 9
+
+
+def parse(source: Input) -> Manifest:
+    header = Header(source)
+    tensor_count, pair_count = header.count(), header.count()
+    header.expect(tensor_count, _LEAST_TENSOR_BYTES)
+    if tensor_count > MAX_TENSORS:
+        raise ValueError(f"{tensor_count} tensors are over the limit of {MAX_TENSORS}")
+    metadata = _metadata(header, pair_count)
+    table = [(_info(header), header.scalar("Q")) for _ in range(tensor_count)]
+    length = _data_length(table)
+
+    unstated = is_later_part(metadata) and ALIGNMENT_KEY not in metadata
+    alignment = _alignment_that_fits(header.at, length, source.size) if unstated else _alignment(metadata)
+    start = padded(header.at, alignment)
+    # Some writers leave the last tensor unpadded, but none pads it by half.
+    if table and source.size != start + length:
+        source.need(start + padded(length, alignment))
+
+    entries = []
+    for info, offset in table:
+        if offset % alignment:
+            raise ValueError(f"tensor {info.name!r} is at offset {offset}, not a multiple of {alignment}")
+        fixes = Fixes(byteswap=True) if header.big_endian and info.element_size > 1 else None
+        entries.append(Entry.dense(info, Storage.at(start + offset, info.nbytes), fixes))
+    parts = siblings(source.basename, metadata)
+    if not (unstated and length):
+        return Manifest(entries, metadata=metadata, siblings=parts)
+    return LaterPart(
+        entries,
+        metadata=metadata,
+        siblings=parts,
+        table_end=header.at,
+        data_start=start,
+        fits_default=source.size == padded(header.at, DEFAULT_ALIGNMENT) + padded(length, DEFAULT_ALIGNMENT)
+        and any(source.read(start, DEFAULT_ALIGNMENT)),
+    )
+
+
+def _metadata(header: Header, count: int) -> dict[str, Any]:
+    header.expect(count, _LEAST_PAIR_BYTES)
+    metadata: dict[str, Any] = {}
+    for _ in range(count):
+        if (key := header.name()) in metadata:
+            raise ValueError(f"it has the metadata {key!r} twice")
+        metadata[key] = header.value()
+    return metadata
+
+
+def _info(header: Header) -> TensorInfo:
+    name, rank = header.name(), header.scalar("I")
+    if rank > MAX_RANK:
+        raise ValueError(f"tensor {name!r} has {rank} dimensions, over the limit of {MAX_RANK}")
+    shape = [header.count() for _ in range(rank)][::-1]
+    kind = header.scalar("I")
+    if kind in _PLAIN:
+        return TensorInfo(name, _PLAIN[kind], shape)
+    if kind not in _QUANTIZED:
+        raise ValueError(f"tensor {name!r} has the ggml type {kind}, which this streamblob does not know")
+    type_name, elements, nbytes = _QUANTIZED[kind]
+    if not shape or shape[-1] % elements:
+        raise ValueError(f"the rows of tensor {name!r}, {shape}, are not whole {type_name} blocks")
+    return TensorInfo(name, "uint8", [*shape[:-1], shape[-1] // elements * nbytes], quantization=type_name)
+
+
+def _data_length(table: list[tuple[TensorInfo, int]]) -> int:
+    spans = sorted((offset, offset + info.nbytes, info.name) for info, offset in table if info.nbytes)
+    for (_, end, first), (start, _, second) in pairwise(spans):
+        if start < end:
+            raise ValueError(f"the tensors {first!r} and {second!r} overlap")
+    return spans[-1][1] if spans else 0
+
+
+def _alignment(metadata: dict[str, Any]) -> int:
+    alignment = metadata.get(ALIGNMENT_KEY, DEFAULT_ALIGNMENT)
+    if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+        raise ValueError(f"its {ALIGNMENT_KEY} is {alignment!r}, not a power of two")
+    return alignment
+
+
+def _alignment_that_fits(table_end: int, length: int, size: int) -> int:
+    """All that give the file its size put the data in one place; `join` holds that against the first part."""
+    for alignment in (1 << power for power in range(32)):
+        if padded(table_end, alignment) + padded(length, alignment) == size:
+            return alignment
+    return DEFAULT_ALIGNMENT

@@ -1,0 +1,172 @@
+"""The classes and functions that we know by name, and the value that each call to one stands for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..._manifest import Storage
+from ..._tensors.dtypes import ELEMENT_SIZES, numpy_dtype
+from ..._tensors.tree import Placeholder
+from .. import npy
+from .pickles import Call, Global, Persistent
+from .views import View, Views, class_name, is_size
+
+UNKNOWN: Any = object()
+
+_PARAMETERS = {
+    "torch._utils._rebuild_parameter",
+    "torch._utils._rebuild_parameter_with_state",
+    "torch.nn.parameter.Parameter",
+}
+FROM_TYPE = {
+    f"torch.{module}._rebuild_from_type{version}"
+    for module in ("tensor", "_tensor")
+    for version in ("", "_v2")
+}
+_FROM_HOST = {
+    f"torch._utils._rebuild_{name}"
+    for name in ("device_tensor_from_cpu_tensor", "device_tensor_from_numpy", "xla_tensor")
+}
+_PLAIN_TENSOR = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
+_TORCH_VERSION = "torch.torch_version.TorchVersion"
+_OTHER_DTYPES = re.compile(r"q?u?int\d+(x\d)?|bits\d+(x\d)?|float\d\w+")
+
+
+def named(name: str) -> Placeholder:
+    """A global as a value."""
+    dtype = name.removeprefix("torch.")
+    if dtype != name and (dtype in ELEMENT_SIZES or _OTHER_DTYPES.fullmatch(dtype)):
+        return Placeholder("torch.dtype", state=dtype)
+    return Placeholder(name)
+
+
+class Known:
+    """Evaluates the calls that make leaves. `spend` is told the size of whatever is copied."""
+
+    def __init__(self, views: Views, spend: Callable[[int], None]) -> None:
+        self._views = views
+        self._spend = spend
+        self._arrays: dict[Call, View] = {}
+
+    def leaf(self, call: Call) -> Any:
+        """A `View`, a plain value or `UNKNOWN`."""
+        name, args = call.name, call.args
+        if name in _PLAIN_TENSOR:
+            return self._tensor(name, args)
+        if name in _PARAMETERS:
+            # Before torch 0.4 the data came as state.
+            return self._inner_tensor((args or call.state)[0])
+        if name in FROM_TYPE:
+            return self._inner_tensor(Call(args[0], args[2]))
+        if name in _FROM_HOST:
+            return self._moved(*args[:3])
+        if name.startswith("numpy."):
+            return self._numpy(call)
+        if name == "copyreg._reconstructor" and len(args) == 3 and class_name(args[0]) == _TORCH_VERSION:
+            name, args = _TORCH_VERSION, args[2:]
+        match name, args if len(args) <= 2 else None:
+            case "_codecs.encode", (str() as text, "latin1"):
+                self._spend(len(text))
+                return text.encode("latin1")
+            case "builtins.bytes", ():
+                return b""
+            case "builtins.bytearray", (str() as text, "latin-1"):
+                self._spend(len(text))
+                return bytearray(text, "latin1")
+            case "builtins.bytearray", () | (_,):
+                return bytearray(self._bytes(args[0]) if args else b"")
+            case "builtins.complex", (float() as real, float() as imaginary):
+                return complex(real, imaginary)
+            case "torch.Size", (tuple() as sizes,):
+                self._spend(32 * len(sizes))
+                return Placeholder(name, state=list(sizes)) if all(map(is_size, sizes)) else UNKNOWN
+            case "torch.device", (str() as kind, *index) if len(kind) < 64 and all(map(is_size, index)):
+                return Placeholder(name, state=":".join([kind, *map(str, index)]))
+            case "torch.torch_version.TorchVersion", (str() as version,):
+                self._spend(len(version))
+                return Placeholder("torch.TorchVersion", state=version)
+        return UNKNOWN
+
+    def _tensor(self, name: str, args: tuple[Any, ...]) -> Any:
+        elements = self._views.elements(args[0])
+        dtype, flags = elements.dtype, args[6:8]
+        if name.endswith("_v3"):
+            dtype, flags = _dtype_name(args[6]), args[7:8]
+        if dtype not in ELEMENT_SIZES:
+            return UNKNOWN
+        return self._views.strided(elements, dtype, args[1], args[2], args[3], flags[0] if flags else None)
+
+    def _inner_tensor(self, node: Any) -> Any:
+        self._spend(500)
+        if type(node) is Persistent:
+            return self._views.whole(node)
+        inner = self.leaf(node) if type(node) is Call else None
+        return inner if type(inner) is View else UNKNOWN
+
+    def _moved(self, host: Any, dtype: Any, device: Any) -> Any:
+        view = self._inner_tensor(host)
+        if view is UNKNOWN or view.dtype != _dtype_name(dtype) or type(device) is not str or len(device) > 64:
+            return UNKNOWN
+        return view._replace(device=device)
+
+    def _bytes(self, node: Any) -> bytes:
+        if type(node) is Call:
+            node = self.leaf(node)
+        if type(node) not in (str, bytes, bytearray):
+            raise ValueError("its pickle has something else where bytes belong")
+        self._spend(len(node))
+        # Python 2's bytes look like text wherever they happen to be valid UTF-8.
+        return node.encode() if type(node) is str else bytes(node)
+
+    def _numpy(self, call: Call) -> Any:
+        if call in self._arrays:
+            return self._arrays[call]
+        function = call.name.rpartition(".")[2]
+        state = call.state if type(call.state) is tuple else ()
+        if function == "scalar" and len(call.args) == 2:
+            (dtype, data), shape, fortran_order = call.args, (), False
+        elif function == "_reconstruct" and len(state) == 5:
+            _, shape, dtype, fortran_order, data = state
+        elif function == "_frombuffer" and len(call.args) == 4:
+            data, dtype, shape, order = call.args
+            fortran_order = order == "F"
+        else:
+            return UNKNOWN
+        descr, true_dtype = _numpy_type(dtype)
+        array = npy.describe(descr, shape, fortran_order)
+        if array is None or (array.dtype.startswith("void") and not true_dtype):
+            return UNKNOWN
+        content = self._bytes(data)
+        if len(content) != array.nbytes:
+            raise ValueError(f"an array in its pickle has {len(content)} bytes and needs {array.nbytes}")
+        if array.is_text:
+            # Each string costs far more than its bytes.
+            self._spend(200 * min(array.strings, npy.MAX_STRINGS))
+            return array.text(content)
+        if function == "scalar":
+            return np.frombuffer(content, numpy_dtype(true_dtype) if true_dtype else array.descr)[0]
+        info, (tile,) = array.entry("", Storage.of(content))
+        self._arrays[call] = View(true_dtype or info.dtype, info.shape, info.dim_order, tile)
+        return self._arrays[call]
+
+
+def _dtype_name(node: Any) -> str:
+    return node.name.removeprefix("torch.") if type(node) is Global else ""
+
+
+def _numpy_type(node: Any) -> tuple[str | None, str | None]:
+    """The type string of a pickled NumPy dtype, and its name if it is one of ml_dtypes."""
+    if type(node) is not Call or node.name != "numpy.dtype" or type(node.state) is not tuple:
+        return None, None
+    match node.args[:1], node.state[1:5]:
+        case (str() as code,), (("<" | ">" | "|" | "=") as order, None, None, None) if len(code) < 12:
+            return order + code, None
+        case (Global() as kind,), ("<" | "|" | "=", *_):
+            name = kind.name.removeprefix("ml_dtypes.")
+            if name != kind.name and name in ELEMENT_SIZES:
+                return f"<u{ELEMENT_SIZES[name]}", name
+    return None, None

@@ -1,0 +1,92 @@
+"""The layout before torch 1.6: five pickles, then each storage as a count and its elements."""
+
+from __future__ import annotations
+
+import pickle
+import re
+
+from ..._manifest import Extent, Manifest, Storage
+from ..base import Input
+from . import pickles
+from .values import manifest_of
+from .views import Views, class_name
+
+_MAGIC = 0x1950A86A20F9469CFC6C
+_VERSION = 1001
+_OPENINGS = tuple(pickle.dumps(_MAGIC, protocol) for protocol in range(1, 6))
+# A safetensors file's length can begin alike, and is followed by a brace.
+_ANY_PICKLE = re.compile(rb"(?s)\x80[\x02-\x05][\x95c}\](](?!.\0\0\0\0\{)")
+
+
+def recognises(head: bytes) -> bool:
+    return head.startswith(_OPENINGS) or bool(_ANY_PICKLE.match(head))
+
+
+class Pickles:
+    """Pickles that lie back to back from `start` on. Nothing says how long one is, so the reads grow."""
+
+    def __init__(self, source: Input, start: int = 0, read_ahead: int = 256 << 10) -> None:
+        self.end = self._start = start
+        self._source = source
+        self._read_ahead = read_ahead
+        self._data = b""
+
+    def next(self) -> pickles.Graph:
+        while True:
+            try:
+                graph = pickles.read(self._data, self.end - self._start)
+            except pickles.Incomplete as incomplete:
+                self._source.need(self._start + incomplete.needed)
+                wanted = max(incomplete.needed + self._read_ahead, 4 * len(self._data))
+                held = self._start + len(self._data)
+                self._data += self._source.read(held, min(self._start + wanted, self._source.size) - held)
+            else:
+                self.end = self._start + graph.end
+                return graph
+
+
+def parse(source: Input) -> Manifest:
+    head = source.read(0, min(32, source.size))
+    if not any(head[: len(opening)] == opening[: len(head)] for opening in _OPENINGS):
+        if _ANY_PICKLE.match(head):
+            raise source.invalid(
+                "this is a plain pickle, not a file from torch.save. If you trust it, load it with pickle"
+                " and save its tensors again"
+            )
+        raise ValueError("it is neither a zip nor in one of torch's older layouts")
+    stream = Pickles(source)
+    stream.next()
+    if stream.next().root != _VERSION:
+        raise ValueError(f"its version is not {_VERSION}")
+    # The third describes the machine, but the storages are little-endian from any.
+    _, saved, keys = stream.next(), stream.next(), stream.next().root
+    if type(keys) is not list or any(type(key) is not str or len(key) > 256 for key in keys):
+        raise ValueError("its list of storages is malformed")
+    storages: dict[str, tuple[Storage, int]] = {}
+
+    def find(key: str, count: int, element_size: int) -> Storage:
+        storage, _ = storages.setdefault(key, (Storage(count * element_size), count))
+        if storage.nbytes != count * element_size:
+            raise ValueError(f"its pickle gives the storage {key!r} two sizes")
+        return storage
+
+    views = Views(find)
+    # Only the pickle knows the size of a storage, also of one that no tensor in the tree views.
+    for reference in saved.references:
+        if not class_name(reference):
+            views.elements(reference)
+    if sorted(keys) != sorted(storages):
+        raise ValueError("its list of storages is not that of its pickle")
+    _lay_out(source, stream.end, [storages[key] for key in keys])
+    return manifest_of(saved.root, views, stream.end)
+
+
+def _lay_out(source: Input, at: int, storages: list[tuple[Storage, int]]) -> None:
+    end = at + sum(8 + storage.nbytes for storage, _ in storages)
+    source.need(end)
+    for storage, count in storages:
+        # Sizes that add up to the file's are proof enough, and spare a read for each storage.
+        if end < source.size and int.from_bytes(source.read(at, 8), "little") != count:
+            raise ValueError(f"the storage at byte {at} does not have the {count} elements that it should")
+        storage.extents = (Extent(at + 8, storage.nbytes),) if storage.nbytes else ()
+        at += 8 + storage.nbytes

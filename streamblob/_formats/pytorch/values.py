@@ -1,0 +1,199 @@
+"""From a pickle's graph to a tree of plain values, placeholders and tensors, in bounded time and memory.
+
+A graph may share nodes and have cycles, and a tree has neither. What is shared is repeated, up to a
+budget; a way back into a cycle is cut.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+from typing import Any
+
+from ..._cancellation import check_cancelled
+from ..._manifest import Entry, Manifest
+from ..._tensors.tree import DROP, MAX_NESTING, MAX_VALUES, Placeholder, Ref, UniqueNames, map_leaves
+from ..base import MAX_TENSORS
+from .known import FROM_TYPE, UNKNOWN, Known, named
+from .pickles import Call, Global, Members, Pairs, Persistent
+from .views import View, Views, class_name
+
+# Stands for a value that is elsewhere in the tree.
+REFERENCE = "streamblob.reference"
+
+_MAPPINGS = {
+    "collections.OrderedDict": OrderedDict,
+    "collections.Counter": Counter,
+    "collections.defaultdict": dict,
+}
+_SETS = {"builtins.set": set, "builtins.frozenset": frozenset}
+_MIN_REPEATS = 200_000
+_MIN_BYTES = 256 << 20
+# Python's dicts take quadratic time for keys that hash alike.
+_MAX_COLLISIONS = 16
+
+
+def manifest_of(root: Any, views: Views, pickle_bytes: int) -> Manifest:
+    names = UniqueNames()
+    entries: list[Entry] = []
+
+    def name_tensor(path: str, leaf: Any) -> Any:
+        if type(leaf) is not View:
+            return leaf
+        entries.append(leaf.entry(names.claim(path)))
+        return Ref(entries[-1].info.name)
+
+    tree = map_leaves(_Unfolder(views, pickle_bytes).unfold(root, 0, 0), name_tensor)
+    is_flat = type(tree) is dict and list(tree.items()) == [(e.info.name, Ref(e.info.name)) for e in entries]
+    return Manifest(entries, tree=DROP if is_flat else tree)
+
+
+class _Unfolder:
+    def __init__(self, views: Views, pickle_bytes: int) -> None:
+        self._views = views
+        self._known = Known(views, self._spend)
+        self._bytes_left = _MIN_BYTES + 16 * pickle_bytes
+        self._repeats_left = _MIN_REPEATS + pickle_bytes // 4
+        self._max_values = min(MAX_VALUES, 2 * (_MIN_REPEATS + pickle_bytes))
+        self._values = self._tensors = self._cuts = 0
+        # How many unknown objects, and how many repeats, enclose the present node.
+        self._objects = self._repeats = 0
+        # By id, which the graph keeps from being reused: whether the node may be unfolded again.
+        self._repeatable: dict[int, bool] = {}
+
+    def _spend(self, nbytes: int) -> None:
+        self._bytes_left -= nbytes
+        if self._bytes_left < 0:
+            raise ValueError("its pickle repeats names or values beyond the limit")
+
+    def unfold(self, node: Any, depth: int, path: int) -> Any:
+        """`depth` counts as `map_leaves` does, and `path` is the length of the name that it will make."""
+        self._values += 1
+        if not self._values & 0xFFF:
+            check_cancelled()
+            if self._tensors > MAX_TENSORS:
+                raise ValueError(f"its tensors are over the limit of {MAX_TENSORS}")
+            if self._values > self._max_values:
+                raise ValueError(f"its pickle unfolds to more values than the limit of {self._max_values}")
+        if depth > MAX_NESTING:
+            raise ValueError(f"values are nested more than {MAX_NESTING} deep")
+        if self._repeats:
+            self._repeats_left -= 1
+        kind = type(node)
+        self._spend(path + (len(node) if kind in (str, bytes, bytearray) else 0))
+        if kind is Call:
+            leaf = self._known.leaf(node)
+        elif kind is Persistent:
+            leaf = named(name) if (name := class_name(node)) else self._views.whole(node)
+        elif kind is Global:
+            self._spend(len(node.name))
+            return named(node.name)
+        elif kind in (list, tuple, Pairs, Members):
+            leaf = () if kind is tuple and not node else UNKNOWN
+        else:
+            self._spend(node.bit_length() // 3 if kind is int else 0)
+            return node
+        if leaf is UNKNOWN:
+            return self._shared(node, depth, path)
+        self._tensors += type(leaf) is View
+        return leaf
+
+    def _shared(self, node: Any, depth: int, path: int) -> Any:
+        repeatable = self._repeatable.get(id(node))
+        is_repeat = repeatable is not None
+        if repeatable is False:
+            self._cuts += 1
+            return Placeholder(REFERENCE)
+        if is_repeat and (self._repeats_left < 0 or (self._objects and depth > MAX_NESTING // 2)):
+            if self._objects:
+                return Placeholder(REFERENCE)
+            raise ValueError("its pickle repeats shared values beyond the limit")
+        self._repeatable[id(node)] = False
+        self._repeats += is_repeat
+        cuts = self._cuts
+        value = self._container(node, depth, path)
+        self._repeats -= is_repeat
+        # Unfolded again from elsewhere, a cycle would only give more names to the same tensors.
+        self._repeatable[id(node)] = cuts == self._cuts
+        return value
+
+    def _container(self, node: Any, depth: int, path: int) -> Any:
+        kind = type(node)
+        if kind is Pairs:
+            return self._mapping(dict, node, depth, path)
+        if kind is Members:
+            return self._set(set, node, depth, path)
+        if kind is not Call:
+            return kind(self._each(node, depth, path))
+        first = node.args[0] if node.args else []
+        if node.name in _SETS and type(first) is list:
+            return self._set(_SETS[node.name], first, depth, path)
+        if node.name not in _MAPPINGS:
+            return self._object(node, depth, path)
+        pairs: list[Any] = first if type(first) is Pairs else []
+        if type(first) is list:
+            # How Python 2 saved an OrderedDict.
+            pairs = [item for key, value in first for item in (key, value)]
+        mapping = self._mapping(_MAPPINGS[node.name], pairs + (node.pairs or []), depth, path)
+        if type(mapping) is OrderedDict and type(node.state) is Pairs:
+            tensors = self._tensors
+            attributes = self.unfold(node.state, depth, path)
+            if tensors == self._tensors and type(attributes) is dict and "_metadata" in attributes:
+                vars(mapping)["_metadata"] = attributes["_metadata"]
+        return mapping
+
+    def _each(self, nodes: Iterable[Any], depth: int, path: int) -> list[Any]:
+        return [self.unfold(node, depth + 1, path + 4) for node in nodes]
+
+    def _keys(self, nodes: list[Any], depth: int, path: int) -> tuple[list[Any], bool]:
+        """The nodes unfolded, and whether a dict or a set can take them."""
+        tensors, cuts = self._tensors, self._cuts
+        keys = self._each(nodes, depth, path)
+        try:
+            hashes = Counter(hash(key) for key in keys if type(key) is not str)
+        except TypeError:
+            return keys, False
+        # Objects that were distinct may have equal placeholders, and one would take the other's place.
+        is_usable = max(hashes.values(), default=0) <= _MAX_COLLISIONS and len(set(keys)) == len(keys)
+        return keys, is_usable and (tensors, cuts) == (self._tensors, self._cuts)
+
+    def _mapping(self, kind: Any, pairs: list[Any], depth: int, path: int) -> Any:
+        keys, usable = self._keys(pairs[::2], depth, 0)
+        if not usable:
+            values = self._each(pairs[1::2], depth + 2, path + 4)
+            return Placeholder("builtins.dict", state=list(zip(keys, values, strict=True)))
+        mapping = kind()
+        for key, node in zip(keys, pairs[1::2], strict=True):
+            mapping[key] = self.unfold(node, depth + 1, path + 1 + len(f"{key}"))
+        return mapping
+
+    def _set(self, kind: Any, nodes: list[Any], depth: int, path: int) -> Any:
+        members, usable = self._keys(nodes, depth, path)
+        return kind(members) if usable else Placeholder(f"builtins.{kind.__name__}", state=members)
+
+    def _object(self, call: Call, depth: int, path: int) -> Placeholder:
+        name, args, state = class_name(call.callee), call.args, call.state
+        if name in FROM_TYPE and len(args) == 4 and type(args[2]) is tuple:
+            name, args, state = class_name(args[1]), args[2], args[3]
+        elif name == "copyreg._reconstructor" and len(args) == 3:
+            name, args = class_name(args[0]), () if args[2] is None else args[2:]
+        self._spend(len(name))
+        self._objects += 1
+        arguments = tuple(self._each(args if name else (call.callee, *args), depth + 1, path + 5))
+        parts = {"items": call.items, "pairs": call.pairs, "state": state}
+        parts = {key: part for key, part in parts.items() if part is not None}
+        if _mirrors(call.pairs, state):
+            del parts["state"]
+        if len(parts) > 1:
+            state = {key: self.unfold(part, depth + 2, path + 6) for key, part in parts.items()}
+        else:
+            state = self.unfold(next(iter(parts.values()), None), depth + 1, path)
+        self._objects -= 1
+        return Placeholder(name or "operator.call", arguments, state)
+
+
+def _mirrors(pairs: Pairs | None, state: Any) -> bool:
+    """Whether a dict's attributes are its items again, as in the dicts that take `config.key`."""
+    if pairs is None or type(state) is not Pairs or len(state) != len(pairs):
+        return False
+    return all(a is b or (type(a) in (str, int, float) and a == b) for a, b in zip(pairs, state, strict=True))

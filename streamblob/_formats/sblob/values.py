@@ -1,0 +1,159 @@
+"""Nested values as JSON, with a one-key object for all that JSON lacks."""
+
+from __future__ import annotations
+
+import base64
+import math
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..._tensors import serializers
+from ..._tensors.dtypes import ELEMENT_SIZES, dtype_name, numpy_dtype
+from ..._tensors.handles import is_tensor
+from ..._tensors.tree import DROP, MAX_NESTING, Placeholder, Ref
+from ...errors import FormatError
+
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float)}
+# Not `str(value)` and the like, which a subclass may override.
+_UNWRAP: dict[type, Callable[[Any], Any]] = {
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+    bytes: bytes.__bytes__,
+}
+_MAPPINGS: dict[type, str] = {OrderedDict: "ordered_dict", Counter: "counter"}
+# Beyond this, JSON readers in other languages lose digits.
+_MAX_EXACT_INTEGER = 1 << 53
+
+
+def encode(value: Any) -> Any:
+    """Raises `FormatError`, with the value's name and the cure, for a type that the format lacks."""
+    return _encode(value, "", 0, _object_or_plain)
+
+
+def encode_metadata(metadata: Mapping[str, Any]) -> Any:
+    """As `encode`, for plain values alone, so that every reader can show them."""
+    return _encode(metadata, "", 0, _plain_metadata)
+
+
+def _encode(value: Any, name: str, depth: int, simplify: Callable[[Any, str], Any]) -> Any:
+    if depth > MAX_NESTING:
+        raise FormatError(f"{name[:200]!r} is nested more than {MAX_NESTING} deep, or contains itself")
+
+    def child(item: Any, key: Any = DROP) -> Any:
+        inner = name if key is DROP else f"{name}.{key}" if name else str(key)
+        return _encode(item, inner, depth + 1, simplify)
+
+    kind = type(value)
+    if value is None or kind in (bool, str):
+        return value
+    if kind is Ref:
+        return {"tensor": value.name}
+    if kind is int:
+        return value if abs(value) <= _MAX_EXACT_INTEGER else {"int": hex(value)}
+    if kind is float:
+        return value if math.isfinite(value) else {"float": repr(value)}
+    if kind is complex:
+        return {"complex": [child(value.real), child(value.imag)]}
+    if kind in (bytes, bytearray):
+        return {kind.__name__: _base64(value)}
+    if kind in (list, tuple):
+        items = [child(item, at) for at, item in enumerate(value)]
+        return items if kind is list else {"tuple": items}
+    if kind in (set, frozenset):
+        # Sorted, so that equal values give equal files.
+        return {kind.__name__: sorted(map(child, value), key=repr)}
+    if isinstance(value, Mapping):
+        pairs = [[child(key, "<a key>"), child(item, key)] for key, item in value.items()]
+        if kind is OrderedDict and hasattr(value, "_metadata"):
+            return {"state_dict": [pairs, child(value._metadata)]}
+        factory: Any = value.default_factory if isinstance(value, defaultdict) else None
+        if factory in _FACTORIES.values():
+            return {"default_dict": [pairs, factory.__name__]}
+        return {_MAPPINGS.get(kind, "dict"): pairs}
+    if kind is Placeholder:
+        return {"object": [value.name, [child(arg) for arg in value.args], child(value.state)]}
+    if isinstance(value, np.generic) and value.dtype.name in ELEMENT_SIZES:
+        return {"scalar": [value.dtype.name, _base64(value.tobytes())]}
+    return _encode(simplify(value, name), name, depth, simplify)
+
+
+def _object_or_plain(value: Any, name: str) -> Any:
+    # Only keys and members of sets still need their serializers here.
+    if stand_in := serializers.encoded(value):
+        return stand_in
+    if is_tensor(value):
+        cure = "as a key or in a set; for an optimizer, save its state_dict()"
+    elif method := next((each for each in ("state_dict", "get_state") if hasattr(value, each)), None):
+        cure = f"itself; save its {method}()"
+    else:
+        cure = "as it is; convert it to plain values, or teach its type with streamblob.register_serializer"
+    return _plain(value, repr(name), cure)
+
+
+def _plain_metadata(value: Any, name: str) -> Any:
+    return _plain(
+        value, f"the metadata {name!r}", "there; make it text or a number, or put it among the values"
+    )
+
+
+def _plain(value: Any, what: str, cure: str) -> Any:
+    """What a subclass of a plain type is equal to."""
+    for base, unwrap in _UNWRAP.items():
+        if isinstance(value, base):
+            return unwrap(value)
+    kind = type(value)
+    raise FormatError(f"{what} is a {kind.__module__}.{kind.__qualname__}, which .sblob cannot hold {cure}")
+
+
+def decode(node: Any) -> Any:
+    if isinstance(node, list):
+        return [decode(item) for item in node]
+    if isinstance(node, dict):
+        ((tag, body),) = node.items()
+        if tag not in _DECODERS:
+            raise ValueError(f"it holds a value of the unknown kind {tag!r}")
+        return _DECODERS[tag](body)
+    return node
+
+
+def _base64(data: bytes | bytearray) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _pairs(body: Any) -> dict[Any, Any]:
+    return {decode(key): decode(item) for key, item in body}
+
+
+def _state_dict(body: Any) -> Any:
+    state: Any = OrderedDict(_pairs(body[0]))
+    state._metadata = decode(body[1])
+    return state
+
+
+def _scalar(body: Any) -> Any:
+    (value,) = np.frombuffer(base64.b64decode(body[1]), numpy_dtype(dtype_name(body[0])))
+    return value
+
+
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "tensor": lambda name: Ref(str(name)),
+    "int": lambda text: int(text, 16),
+    "float": float,
+    "complex": lambda parts: complex(*decode(parts)),
+    "bytes": base64.b64decode,
+    "bytearray": lambda text: bytearray(base64.b64decode(text)),
+    "tuple": lambda items: tuple(decode(items)),
+    "set": lambda items: set(decode(items)),
+    "frozenset": lambda items: frozenset(decode(items)),
+    "dict": _pairs,
+    "ordered_dict": lambda pairs: OrderedDict(_pairs(pairs)),
+    "counter": lambda pairs: Counter(_pairs(pairs)),
+    "default_dict": lambda body: defaultdict(_FACTORIES[body[1]], _pairs(body[0])),
+    "state_dict": _state_dict,
+    "object": lambda body: Placeholder(str(body[0]), tuple(decode(body[1])), decode(body[2])),
+    "scalar": _scalar,
+}

@@ -1,0 +1,114 @@
+"""Writes a `.sblob` in one forward pass."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any, BinaryIO
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from ..._manifest import Contents, Item
+from ..._tensors.tree import DROP
+from ...errors import FormatError
+from ..base import Writer
+from . import values
+from .records import HEAD_BYTES, MAX_PAYLOAD_BYTES, Head, Kind, Preamble
+
+
+class SblobWriter(Writer):
+    keeps_ties = True
+    keeps_dim_order = True
+    appends = True
+
+    def __init__(self, file: BinaryIO, contents: Contents) -> None:
+        super().__init__(file, contents)
+        self._tensors: list[dict[str, Any]] = []
+        self._at = file.write(Preamble(0, contents.save_id).pack())
+
+    @classmethod
+    def check(cls, contents: Contents) -> None:
+        # Each record adds its length and its CRC to the index, with their commas.
+        chunk_size = contents.chunk_size or cls.default_chunk_size
+        records = sum(-(-item.info.nbytes // chunk_size) for item in contents.items)
+        _limit_index(len(_index(contents, [])) + records * (len(str(chunk_size)) + 12))
+
+    @classmethod
+    def adapt_metadata(cls, metadata: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            key: each.tolist() if isinstance(each, np.ndarray) else each for key, each in metadata.items()
+        }
+
+    def write(self, item: Item, start: int, data: memoryview, crc: int) -> None:
+        if start == 0:
+            described = _describe(item)
+            records = self._json_record(Kind.TENSOR, _json(described))
+            self._tensors.append({**described, "records": records})
+        if data:
+            self._tensors[-1]["records"] += self._record(Kind.DATA, data, crc)
+
+    def finish(self) -> None:
+        index_at = self._at.to_bytes(8, "little")
+        self._json_record(Kind.INDEX, _index(self.contents, self._tensors))
+        self._record(Kind.END, index_at, crc32(index_at))
+        if self.file.seekable():
+            # Lets the error for a cut file say how long it was.
+            end = self.file.tell()
+            self.file.seek(end - self._at)
+            self.file.write(Preamble(self._at, self.contents.save_id).pack())
+            self.file.seek(end)
+
+    def _json_record(self, kind: Kind, text: bytes) -> list[int]:
+        return self._record(kind, text, crc32(text))
+
+    def _record(self, kind: Kind, payload: bytes | memoryview, crc: int) -> list[int]:
+        head = Head.of(kind, self._at, len(payload), crc)
+        self.file.write(head.pack())
+        self.file.write(payload)
+        self._at += HEAD_BYTES + len(payload)
+        return [head.length, head.crc]
+
+
+def _describe(item: Item) -> dict[str, Any]:
+    info = item.info
+    described: dict[str, Any] = {
+        "names": [info.name, *item.aliases],
+        "dtype": info.dtype,
+        "shape": info.shape,
+    }
+    if info.dim_order != tuple(range(info.ndim)):
+        described["dim_order"] = info.dim_order
+    if info.device != "cpu":
+        described["device"] = info.device
+    if info.quantization:
+        described["quantization"] = info.quantization
+    if item.whole:
+        shape, region = item.whole
+        described["part_of"] = {
+            "shape": shape,
+            "start": [held.start for held in region],
+            "step": [held.step for held in region],
+        }
+    return described
+
+
+def _index(contents: Contents, tensors: list[dict[str, Any]]) -> bytes:
+    index = {"tensors": tensors, "metadata": values.encode_metadata(contents.metadata)}
+    if contents.tree is not DROP:
+        index["tree"] = values.encode(contents.tree)
+    text = _json(index)
+    _limit_index(len(text))
+    return text
+
+
+def _limit_index(length: int) -> None:
+    if length > MAX_PAYLOAD_BYTES:
+        raise FormatError(
+            f"a .sblob index of {length} bytes is over the limit of {MAX_PAYLOAD_BYTES};"
+            " store large bytes values as uint8 tensors, or use a larger chunk_size"
+        )
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()

@@ -1,0 +1,126 @@
+"""One version of an object or a file on a web server, read by ranges."""
+
+from __future__ import annotations
+
+import tempfile
+import threading
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, BinaryIO
+
+from .._cancellation import POLL_SECONDS, check_cancelled
+from ..errors import SourceError, cut_short
+from .base import File
+from .client import Client
+from .faults import RequestError
+from .local_file import SpooledFile, os_errors
+from .memory import MemoryFile
+
+# The request that finds the size also brings what a parser reads first, and all of most indexes.
+HEAD_BYTES = 256 << 10
+_DOWNLOAD_CHUNK = 1 << 20
+_PAST_THE_END = 416
+
+
+class RemoteFile(File):
+    """Needs only GET: a signed URL allows nothing else, and some servers know nothing else."""
+
+    remote = True
+
+    def __init__(self, client: Client, key: str, name: str) -> None:
+        self.name = name
+        self._client = client
+        self._key = key
+        self._version: object = None
+        self._head: Any = b""
+        self._copy: File | None = None
+        self._copying = threading.Lock()
+        try:
+            self._head = client.request(name, partial(self._range, 0, HEAD_BYTES))
+        except RequestError as error:
+            # An empty file has no range at all.
+            if not error.ignores_range and error.status != _PAST_THE_END:
+                raise
+            self._whole()
+
+    def looks_like_markup(self) -> bool:
+        start = self._copy.read(0, min(64, self.size)) if self._copy else bytes(self._head[:64])
+        return start.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!", b"<h", b"<?", b"<pre"))
+
+    def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
+        end = offset + sum(map(len, views))
+        if end > self.size:
+            raise cut_short(self.name, self.size, end)
+        # Used only once, so that a second read after a failed checksum asks the server.
+        head, self._head = self._head, b""
+        if end <= len(head):
+            MemoryFile(head, self.name).read_into(offset, views)
+        elif end > offset:
+            self._holder(offset, end).read_into(offset, views)
+
+    def close(self) -> None:
+        if self._copy:
+            self._copy.close()
+
+    def _holder(self, start: int, end: int) -> File:
+        if self._copy:
+            return self._copy
+        try:
+            data = self._client.request(self.name, partial(self._range, start, end))
+        except FileNotFoundError:
+            raise SourceError(f"{self.name}: removed while it was being read") from None
+        except RequestError as error:
+            if error.ignores_range:
+                return self._whole()
+            raise self._replaced() if error.status == _PAST_THE_END else error from None
+        return MemoryFile(data, self.name, start)
+
+    def _range(self, start: int, end: int, store: Any) -> Any:
+        result = store.get(self._key, options={"range": (start, end)})
+        self._hold_version(result.meta)
+        data = result.bytes()
+        if len(data) != min(end, self.size) - start:
+            error = RequestError(f"{self.name}: the server sent {len(data)} bytes for {start} to {end}")
+            error.passing = True
+            raise error
+        return data
+
+    def _hold_version(self, meta: Any) -> None:
+        # Compared here, because If-Match fails on a weak ETag and many servers ignore it.
+        version = (meta["size"], meta["e_tag"] or meta["last_modified"])
+        if self._version is None:
+            self._version, self.size = version, meta["size"]
+        elif version != self._version:
+            raise self._replaced()
+
+    def _replaced(self) -> SourceError:
+        return SourceError(f"{self.name}: replaced while it was being read")
+
+    def _whole(self) -> File:
+        """A local copy, from a server that sends only whole files."""
+        while not self._copying.acquire(timeout=POLL_SECONDS):
+            check_cancelled()
+        try:
+            self._copy = self._copy or self._downloaded()
+            return self._copy
+        finally:
+            self._copying.release()
+
+    def _downloaded(self) -> File:
+        place = f"{self.name}, on its way to {tempfile.gettempdir()}"
+        with os_errors(place):
+            spool = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            self._client.request(self.name, partial(self._download, spool, place))
+        except BaseException:
+            spool.close()  # This also stops a download that was left behind.
+            raise
+        return SpooledFile(spool, self.name)
+
+    def _download(self, spool: BinaryIO, place: str, store: Any) -> None:
+        result = store.get(self._key)
+        self._hold_version(result.meta)
+        spool.seek(0)
+        for chunk in result.stream(_DOWNLOAD_CHUNK):
+            with os_errors(place):
+                spool.write(chunk)

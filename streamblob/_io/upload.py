@@ -1,0 +1,120 @@
+"""Writes an object: in one request if it is small, else in parts that an error aborts."""
+
+from __future__ import annotations
+
+import io
+import threading
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
+
+from .._cancellation import POLL_SECONDS, check_cancelled
+from ..errors import SourceError
+from .client import CLEANUP_SECONDS, Client
+from .stalls import result_of
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+DEFAULT_PART_BYTES = 32 << 20
+MIN_PART_BYTES = 5 << 20
+_MAX_PARTS = 10_000
+_PARTS_IN_FLIGHT = 6
+
+
+@contextmanager
+def uploading(client: Client, key: str, name: str, part_size: int) -> Iterator[BinaryIO]:
+    with _Upload(client, key, name, part_size) as upload:
+        try:
+            yield cast(BinaryIO, upload)
+            upload.commit()
+        except BaseException:
+            client.is_cleaning_up = True
+            upload.abort()
+            raise
+
+
+class _Upload(io.RawIOBase):
+    def __init__(self, client: Client, key: str, name: str, part_size: int) -> None:
+        self._client = client
+        self._key = key
+        self._name = name
+        self._part_size = part_size
+        self._part = bytearray()
+        self._size = 0
+        self._sending: Future[Any] | None = None
+        self._changed = threading.Condition()
+        # None ends the upload well.
+        self._queue: deque[bytearray | None] = deque()
+        self._aborted = False
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._size
+
+    def write(self, data: ReadableBuffer) -> int:
+        count = len(view := memoryview(data).cast("B"))
+        self._size += count
+        if self._size > _MAX_PARTS * self._part_size:
+            raise SourceError(
+                f"{self._name}: over the limit of {_MAX_PARTS} parts of {self._part_size} bytes."
+                " Raise the storage option part_size, or save to a folder"
+            )
+        while view:
+            if len(self._part) == self._part_size:
+                self._hand_over(self._part)
+                self._part = bytearray()
+            room = self._part_size - len(self._part)
+            self._part += view[:room]
+            view = view[room:]
+        return count
+
+    def commit(self) -> None:
+        if self._sending is None:
+            self._sending = self._start(self._part, use_multipart=False)
+        else:
+            self._hand_over(self._part)
+            self._hand_over(None)
+        result_of(self._sending)
+
+    def abort(self) -> None:
+        with self._changed:
+            self._aborted = True
+            self._changed.notify_all()
+        if self._sending:
+            wait([self._sending], CLEANUP_SECONDS)
+
+    def _start(self, body: object, **options: object) -> Future[Any]:
+        return self._client.start(
+            self._name, lambda store: store.put(self._key, body, **options), upload=True
+        )
+
+    def _hand_over(self, part: bytearray | None) -> None:
+        self._sending = self._sending or self._start(
+            self._parts(), chunk_size=self._part_size, max_concurrency=_PARTS_IN_FLIGHT
+        )
+        with self._changed:
+            while self._queue:
+                check_cancelled()
+                if self._sending.done():
+                    self._sending.result()
+                self._changed.wait(POLL_SECONDS)
+            self._queue.append(part)
+            self._changed.notify_all()
+
+    def _parts(self) -> Iterator[bytearray]:
+        """Runs in obstore's thread, which aborts the upload if this raises."""
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue or self._aborted)
+                if self._aborted:
+                    raise SourceError(f"{self._name}: the upload was aborted")
+                part = self._queue.popleft()
+                self._changed.notify_all()
+            if part is None:
+                return
+            yield part

@@ -1,0 +1,177 @@
+"""What a file holds and where: the one thing that formats hand to the pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ._tensors.info import Shape, TensorInfo
+from ._tensors.tree import DROP
+
+# Fills all of its second argument from the stored bytes in its first, or raises ValueError.
+Decoder = Callable[[memoryview, memoryview], None]
+
+
+class Encoding(NamedTuple):
+    """How stored bytes become `size` raw ones, whose CRC32 is `crc` if the file has it."""
+
+    decode: Decoder
+    size: int
+    crc: int | None = None
+
+
+class Extent(NamedTuple):
+    """`length` bytes at `offset` in a file, which belong at `place` in a storage."""
+
+    offset: int
+    length: int
+    place: int = 0
+    encoding: Encoding | None = None
+
+    @property
+    def size(self) -> int:
+        """Its length in the storage."""
+        return self.encoding.size if self.encoding else self.length
+
+
+class Check(NamedTuple):
+    """The CRC32 of `length` bytes at `offset` in a file."""
+
+    offset: int
+    length: int
+    crc: int
+
+
+@dataclass(eq=False, slots=True)
+class Storage:
+    """A run of bytes that tensors view. Tensors that view one storage alike are tied.
+
+    Attributes:
+        extents: in order of place, covering the storage exactly.
+        inline: instead of extents, bytes that the parser had to read anyway.
+        file: the file's position in its checkpoint; parsers leave it alone.
+    """
+
+    nbytes: int
+    extents: Sequence[Extent] = ()
+    inline: bytes | None = None
+    file: int = 0
+
+    @classmethod
+    def at(cls, offset: int, nbytes: int) -> Storage:
+        """Raw bytes that lie in one piece."""
+        return _InOnePiece(offset, nbytes) if nbytes else cls(0)
+
+    @classmethod
+    def of(cls, data: bytes) -> Storage:
+        return cls(len(data), inline=data)
+
+    @property
+    def start(self) -> int:
+        """Where its first byte lies in the file."""
+        return self.extents[0].offset if self.extents else 0
+
+    @property
+    def is_one_piece(self) -> bool:
+        """Whether the file has all its bytes as they are, from `start` on."""
+        return len(self.extents) == 1 and self.extents[0][1:] == (self.nbytes, 0, None) and not self.inline
+
+
+class _InOnePiece(Storage):
+    """Makes its extent on demand: with 100,000 tensors, the garbage collector's time goes by objects."""
+
+    __slots__ = ("start",)
+    start: int
+    is_one_piece = True
+
+    def __init__(self, start: int, nbytes: int) -> None:
+        self.start, self.nbytes, self.inline, self.file = start, nbytes, None, 0
+
+    @property
+    def extents(self) -> Sequence[Extent]:  # type: ignore[override]
+        return (Extent(self.start, self.nbytes),)
+
+
+class Fixes(NamedTuple):
+    """What must be done to stored elements to get their values."""
+
+    byteswap: bool = False
+    conjugate: bool = False
+    negate: bool = False
+
+
+class Tile(NamedTuple):
+    """Elements of a tensor that lie in one storage.
+
+    Attributes:
+        offset: of the first element, in bytes.
+        strides: in elements, none negative. None means dense, in the tensor's `dim_order`.
+        region: the indices held in each dimension, ascending. None means the whole tensor.
+    """
+
+    storage: Storage
+    offset: int = 0
+    strides: Shape | None = None
+    fixes: Fixes | None = None
+    region: tuple[range, ...] | None = None
+
+
+class Entry(NamedTuple):
+    """A tensor and its tiles: one, unless several ranks saved it."""
+
+    info: TensorInfo
+    tiles: tuple[Tile, ...]
+
+    @classmethod
+    def dense(cls, info: TensorInfo, storage: Storage, fixes: Fixes | None = None) -> Entry:
+        """A tensor that is the whole of its storage."""
+        return cls(info, (Tile(storage, 0, None, fixes),))
+
+
+@dataclass(slots=True)
+class Manifest:
+    """One file's tensors, checksums and other values.
+
+    Attributes:
+        checks: over tensor bytes, ascending and disjoint. The parser itself checks what it reads.
+        checked: whether checksums cover every tensor and its description.
+        tree: the values as they were nested, with a `Ref` for each tensor; `DROP` if the file is flat.
+        save_id: the same in all shards of one save.
+        siblings: the names of all files of the checkpoint, in order, if this one says it has others.
+        damage_hint: what else than damage can make a check fail, and the cure.
+    """
+
+    entries: list[Entry]
+    checks: list[Check] = field(default_factory=list)
+    checked: bool = False
+    metadata: dict[str, Any] = field(default_factory=dict)
+    tree: Any = DROP
+    save_id: str | None = None
+    siblings: Sequence[str] = ()
+    damage_hint: str = ""
+
+
+class Item(NamedTuple):
+    """A tensor to be written.
+
+    Attributes:
+        info: the layout in which the writer is given its bytes.
+        aliases: further names of the same tensor.
+        whole: if this is one rank's tile, the shape of the whole tensor and the indices held.
+    """
+
+    info: TensorInfo
+    aliases: tuple[str, ...] = ()
+    whole: tuple[Shape, tuple[range, ...]] | None = None
+
+
+@dataclass(slots=True)
+class Contents:
+    """All that goes into one file but the tensors' bytes: the mirror of a `Manifest`."""
+
+    items: list[Item]
+    metadata: dict[str, Any] = field(default_factory=dict)
+    tree: Any = DROP
+    save_id: str = ""
+    chunk_size: int | None = None

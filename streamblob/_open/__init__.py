@@ -1,0 +1,1 @@
+"""From a source to the catalog of one checkpoint. Nothing here reads tensors."""

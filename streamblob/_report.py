@@ -1,0 +1,33 @@
+"""What a call did."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What a call did.
+
+    Attributes:
+        verified: whether every byte delivered was checked against a checksum.
+        unverified: the files whose bytes were not.
+        bytes_read: of tensor data, with whatever else its checksums cover.
+        bytes_delivered: into tensors, or for a save out of them. Tied tensors count once.
+        seconds: from the call to its end.
+        stages: seconds by stage (`open`, `allocate`, `read`, `checksum`, `copy`, `wait`, `write`),
+            summed over the workers, so their total can exceed `seconds`.
+        written: the files that the call wrote.
+        missing: the targets that `load_into` was told to leave alone because the checkpoint lacks them.
+        unexpected: the tensors that `load_into` was told to skip because they have no target.
+    """
+
+    verified: bool
+    unverified: tuple[str, ...] = ()
+    bytes_read: int = 0
+    bytes_delivered: int = 0
+    seconds: float = 0.0
+    stages: dict[str, float] = field(default_factory=dict)
+    written: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+    unexpected: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""Schedules a Program, executes it, and judges its checksums."""

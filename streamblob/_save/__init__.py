@@ -1,0 +1,1 @@
+"""Values to shards, writing, committing, converting and sealing."""

@@ -1,0 +1,194 @@
+"""Serializers for the types that training states commonly hold. docs/sblob.md lists their names.
+
+Nothing here imports a module or calls a function that a file names.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import dataclasses
+import datetime
+import enum
+import io
+import pathlib
+import random
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .dtypes import ELEMENT_SIZES, numpy_dtype
+from .tree import Placeholder, Ref
+
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+
+
+def stand_in(value: Any) -> Placeholder | None:
+    """The placeholder for a value of a standard type, an enum, a named tuple or a dataclass."""
+    kind = type(value)
+    if isinstance(value, pathlib.PurePath) and kind.__module__.startswith("pathlib"):
+        return Placeholder("python.Path", state=str(value))
+    if isinstance(value, np.dtype) and value.name in ELEMENT_SIZES and value.isnative:
+        return Placeholder("numpy.dtype", state=value.name)
+    package = kind.__module__.partition(".")[0]
+    name = f"{'python' if package in sys.stdlib_module_names else package}.{kind.__qualname__}"
+    if name in _STATES:
+        return Placeholder(name, state=_STATES[name](value))
+    family = _family(kind)
+    name = f"{family}:{kind.__module__}:{kind.__qualname__}"
+    # A class that cannot be found again, such as one defined in a function, needs a serializer.
+    if family is None or _loaded_class(name) is not kind:
+        return None
+    if family == "enum":
+        return Placeholder(name, state=value.name) if value.name in kind.__members__ else None
+    if family == "namedtuple":
+        return Placeholder(name, state=value._asdict())
+    fields = {
+        each.name: getattr(value, each.name)
+        for each in dataclasses.fields(value)
+        if hasattr(value, each.name)
+    }
+    return Placeholder(name, state={**fields, **getattr(value, "__dict__", {})})
+
+
+def restored(inert: Placeholder) -> Any:
+    """The value itself, or the placeholder again if its type is not loaded or its state does not fit."""
+    try:
+        if inert.args:
+            return inert
+        if inert.name in _BUILDERS:
+            return _BUILDERS[inert.name](inert.state)
+        kind = _loaded_class(inert.name)
+        return inert if kind is None else _instance(kind, inert.state)
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        return inert
+
+
+def _family(kind: type) -> str | None:
+    if issubclass(kind, enum.Enum):
+        return "enum"
+    if hasattr(kind, "__del__"):
+        return None  # A file must not get to choose what a finalizer runs on.
+    if issubclass(kind, tuple) and hasattr(kind, "_asdict"):
+        return "namedtuple"
+    if dataclasses.is_dataclass(kind) and kind.__new__ is object.__new__:
+        return None if kind in (Placeholder, Ref) else "dataclass"
+    return None
+
+
+def _loaded_class(name: str) -> Any:
+    family, module, qualified = (*name.split(":", 2), "", "")[:3]
+    found: Any = sys.modules.get(module)
+    for part in qualified.split("."):
+        # Not getattr, which makes a lazy module import more.
+        found = vars(found).get(part) if issubclass(type(found), type | types.ModuleType) else None
+    return found if issubclass(type(found), type) and _family(found) == family else None
+
+
+def _instance(kind: Any, state: Any) -> Any:
+    """Made from the state alone: no constructor or property of the class runs."""
+    if issubclass(kind, enum.Enum):
+        return kind.__members__[state]
+    if issubclass(kind, tuple):
+        fields = kind._fields
+        if state.keys() != set(fields):
+            raise ValueError("the fields have changed")
+        return tuple.__new__(kind, [state[field] for field in fields])
+    instance = object.__new__(kind)
+    for key, value in state.items():
+        if isinstance(slot := getattr(kind, key, None), types.MemberDescriptorType):
+            slot.__set__(instance, value)
+        else:
+            vars(instance)[key] = value
+    return instance
+
+
+def _with_lists(state: Any) -> Any:
+    """A generator's arrays as lists, which a load's `device` and `framework` leave alone."""
+    if isinstance(state, dict):
+        return {key: _with_lists(each) for key, each in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def _bit_generator(state: Any) -> Any:
+    if state["bit_generator"] not in _BIT_GENERATORS:
+        raise ValueError("not one of NumPy's bit generators")
+    # NumPy indexes its buffers with these unchecked.
+    if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
+        raise ValueError("the position is outside the state")
+    bits = getattr(np.random, state["bit_generator"])()
+    bits.state = state
+    return bits
+
+
+def _random_state(state: Any) -> Any:
+    generator = np.random.RandomState(_bit_generator(state))
+    generator.set_state(state)
+    return generator
+
+
+def _python_random(state: Any) -> Any:
+    generator = random.Random()
+    generator.setstate(state)
+    return generator
+
+
+def _namespace(kind: Callable[[], Any]) -> Callable[[Any], Any]:
+    def build(state: Any) -> Any:
+        vars(namespace := kind()).update(state)
+        return namespace
+
+    return build
+
+
+def _torch() -> Any:
+    return sys.modules["torch"]
+
+
+def _torch_dtype(name: str) -> Any:
+    return {str(each): each for each in vars(_torch()).values() if type(each) is _torch().dtype}[
+        f"torch.{name}"
+    ]
+
+
+_STATES: dict[str, Callable[[Any], Any]] = {
+    "python.Namespace": vars,
+    "python.SimpleNamespace": vars,
+    "python.range": lambda value: [value.start, value.stop, value.step],
+    "python.slice": lambda value: [value.start, value.stop, value.step],
+    "python.deque": lambda value: {"items": list(value), "maxlen": value.maxlen},
+    "python.date": datetime.date.isoformat,
+    "python.datetime": datetime.datetime.isoformat,
+    "python.timedelta": lambda value: [value.days, value.seconds, value.microseconds],
+    "python.BytesIO": io.BytesIO.getvalue,
+    "python.Random": random.Random.getstate,
+    "numpy.Generator": lambda value: _with_lists(value.bit_generator.state),
+    "numpy.RandomState": lambda value: _with_lists(value.get_state(legacy=False)),
+    "torch.dtype": lambda value: str(value).removeprefix("torch."),
+    "torch.device": str,
+    "torch.Size": list,
+    "torch.TorchVersion": str,
+}
+_BUILDERS: dict[str, Callable[[Any], Any]] = {
+    "python.Namespace": _namespace(argparse.Namespace),
+    "python.SimpleNamespace": _namespace(types.SimpleNamespace),
+    "python.range": lambda state: range(*state[:3]),
+    "python.slice": lambda state: slice(*state[:3]),
+    "python.deque": lambda state: collections.deque(list.copy(state["items"]), state["maxlen"]),
+    "python.date": datetime.date.fromisoformat,
+    "python.datetime": datetime.datetime.fromisoformat,
+    "python.timedelta": lambda state: datetime.timedelta(*state[:3]),
+    "python.Path": pathlib.Path,
+    "python.BytesIO": io.BytesIO,
+    "python.Random": _python_random,
+    "numpy.dtype": lambda name: {each: numpy_dtype(each) for each in ELEMENT_SIZES}[name],
+    "numpy.Generator": lambda state: np.random.Generator(_bit_generator(state)),
+    "numpy.RandomState": _random_state,
+    "torch.dtype": _torch_dtype,
+    "torch.device": lambda name: _torch().device(name),
+    "torch.Size": lambda sizes: _torch().Size(list.copy(sizes)),
+    "torch.TorchVersion": lambda text: _torch().torch_version.TorchVersion(text),
+}

@@ -1,0 +1,124 @@
+"""Ways to run blocking work from trio. None returns while a thread of its own is still working."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from functools import partial
+from typing import Any, TypeVar, cast
+
+import trio
+
+from ._cancellation import POLL_SECONDS, check_cancelled
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class _Unlimited:
+    """Callers bound their own threads. One of trio's limiters would cost each hop a turn of the loop."""
+
+    async def acquire_on_behalf_of(self, borrower: object) -> None:
+        pass
+
+    def release_on_behalf_of(self, borrower: object) -> None:
+        pass
+
+
+_UNLIMITED = cast(trio.CapacityLimiter, _Unlimited())
+
+
+async def in_worker(function: Callable[..., R], *args: Any, shielded: bool = False) -> R:
+    """Run on a worker thread. If `shielded`, it starts and ends whether or not the call is cancelled."""
+    with trio.CancelScope(shield=True) if shielded else nullcontext():
+        return await trio.to_thread.run_sync(function, *args, limiter=_UNLIMITED)
+
+
+@asynccontextmanager
+async def entered(manager: AbstractContextManager[T]) -> AsyncIterator[T]:
+    """A blocking context manager, entered and left in a worker. It is left even after a cancel."""
+    value = await in_worker(manager.__enter__)
+    left = False
+
+    def leave() -> None:
+        nonlocal left
+        left = True
+        manager.__exit__(None, None, None)
+
+    try:
+        yield value
+        # Not shielded: a commit may wait on a pipe or a network.
+        await in_worker(leave)
+    except BaseException as raised:
+        if not left:
+            error = first_error(raised)
+            await in_worker(manager.__exit__, type(error), error, error.__traceback__, shielded=True)
+        raise
+
+
+async def together(tasks: Iterable[Callable[[], Awaitable[object]]]) -> None:
+    """Run tasks side by side. The first error cancels the rest, and is raised as it is."""
+    try:
+        async with trio.open_nursery() as nursery:
+            for task in tasks:
+                nursery.start_soon(task)
+        return
+    except BaseExceptionGroup as group:
+        error = first_error(group)
+    raise error
+
+
+async def map_in_workers(function: Callable[[T], R], items: Sequence[T], workers: int) -> list[R]:
+    results: list[Any] = [None] * len(items)
+    positions = iter(range(len(items)))
+
+    def work() -> None:
+        for position in positions:
+            check_cancelled()
+            results[position] = function(items[position])
+
+    await together([partial(in_worker, work)] * min(workers, len(items)))
+    return results
+
+
+async def in_order(
+    tasks: Iterable[T], perform: Callable[[T, Callable[[], None]], None], workers: int
+) -> None:
+    """Run `perform(task, wait_for_turn)` on several threads.
+
+    What it does before calling `wait_for_turn` overlaps freely. What it does after runs alone, and
+    in the order of the tasks.
+    """
+    numbered = enumerate(tasks)
+    changed = threading.Condition()
+    turn = 0
+
+    def work() -> None:
+        nonlocal turn
+
+        def wait_for_turn() -> None:
+            with changed:
+                while turn != number:
+                    changed.wait(POLL_SECONDS)
+                    check_cancelled()
+
+        while True:
+            check_cancelled()
+            with changed:
+                if (taken := next(numbered, None)) is None:
+                    return
+            number, task = taken
+            perform(task, wait_for_turn)
+            with changed:
+                turn += 1
+                changed.notify_all()
+
+    await together([partial(in_worker, work)] * workers)
+
+
+def first_error(error: BaseException) -> BaseException:
+    """The error itself, or the first real one in a nursery's group."""
+    while isinstance(error, BaseExceptionGroup):
+        error = (error.split(trio.Cancelled)[1] or error).exceptions[0]
+    return error
