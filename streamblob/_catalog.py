@@ -63,6 +63,7 @@ class Catalog:
         self.entries: dict[str, Entry] = {}
         self.metadata: dict[str, Any] = {}
         self.tree: Any = DROP
+        self.unreadable = {name: why for shard in shards for name, why in shard.manifest.unreadable.items()}
         parts: dict[str, list[Entry]] = {}
         for number, shard in enumerate(shards):
             self._add(number, shard, homes or {}, parts)

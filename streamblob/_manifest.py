@@ -140,6 +140,7 @@ class Manifest:
         save_id: the same in all shards of one save.
         siblings: the names of all files of the checkpoint, in order, if this one says it has others.
         damage_hint: what else than damage can make a check fail, and the cure.
+        unreadable: the parts that cannot be read, by name, each with the reason.
     """
 
     entries: list[Entry]
@@ -150,6 +151,7 @@ class Manifest:
     save_id: str | None = None
     siblings: Sequence[str] = ()
     damage_hint: str = ""
+    unreadable: dict[str, str] = field(default_factory=dict)
 
 
 class Item(NamedTuple):
