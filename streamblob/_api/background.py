@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import logging
-import os
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from concurrent.futures import Future
 from typing import Any
 
 from .._io.locate import locate
@@ -17,18 +14,12 @@ from .._workers import in_worker
 from .bridge import Progress
 from .in_memory import InMemory
 from .jobs import Job
+from .save_queue import SaveQueue
 from .saving import save_to
 from .snapshots import host_copy
 from .sources import StorageOptions, Target
 
-
-@cache
-def _executor() -> ThreadPoolExecutor:
-    # One thread, so that of two saves to one path the later one wins. Python waits for it at exit.
-    return ThreadPoolExecutor(1, "streamblob-save")
-
-
-os.register_at_fork(after_in_child=_executor.cache_clear)
+_queue = SaveQueue()
 
 
 def start_save(
@@ -46,7 +37,8 @@ def start_save(
     """Take a `snapshot`, then `save` it in the background. The values may change once this returns.
 
     Saves run one at a time, in the order in which they were started, and the interpreter waits for
-    them before it exits. Each holds its snapshot until it ends. `progress` is called on their thread.
+    them before it exits. A later `save` to the same target waits too. Each holds its snapshot until it
+    ends. `progress` is called on their thread.
 
     Raises:
         FormatError: the format cannot hold a value. Failures to write come through the future.
@@ -66,12 +58,4 @@ def start_save(
         return await host_copy(origin, tuning)
 
     job = save_to(destination, Job(checked_copy).run_blocking(), metadata, progress)
-    future = _executor().submit(job.run_blocking)
-    future.add_done_callback(_log_failure)
-    return future
-
-
-def _log_failure(future: Future[Report]) -> None:
-    # A training loop that never asks for the result must still hear that it has no checkpoint.
-    if not future.cancelled() and (error := future.exception()):
-        logging.getLogger("streamblob").error("a background save failed: %s", str(error))
+    return _queue.submit(job, destination.location.name)

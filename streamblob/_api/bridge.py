@@ -21,6 +21,7 @@ from typing import Any, Generic, TypeVar
 import sniffio
 import trio
 
+from .._forks import Owner
 from .._meter import Meter
 from .._workers import first_error
 
@@ -40,8 +41,14 @@ class Call(Generic[T]):
     """Work running on the engine, with a mailbox from it to the caller's thread."""
 
     def __init__(
-        self, work: Callable[[Call[T]], Awaitable[T]], meter: Meter, progress: Progress | None
+        self,
+        work: Callable[[Call[T]], Awaitable[T]],
+        meter: Meter,
+        progress: Progress | None,
+        at_end: Callable[[], object] | None = None,
     ) -> None:
+        self._owner = Owner()
+        self._at_end = at_end
         self._lock = threading.Lock()
         self._mail: deque[Any] = deque()
         self._wakers: list[Callable[[], object]] = []
@@ -80,6 +87,8 @@ class Call(Generic[T]):
             for error in filter(None, (raised, self._error, self._error.__cause__)):
                 traceback.clear_frames(error.__traceback__)
         _running.discard(self)
+        if self._at_end:
+            self._at_end()
         self._ended = True
         self._wake()
 
@@ -106,9 +115,14 @@ class Call(Generic[T]):
     def cancel(self) -> None:
         # No lock: a finalizer may call this on a thread that holds it. `main` sets the token first.
         self._cancelled = True
-        if self._token:
+        if self._token and self._owner.is_here:
             with suppress(trio.RunFinishedError):
                 self._token.run_sync_soon(self._scope.cancel)
+
+    @property
+    def has_result(self) -> bool:
+        """False after a cancel that came in time."""
+        return bool(self._outcome) or self._error is not None
 
     def result(self) -> T:
         """Once it has ended, and only once: what the work returned or raised."""
@@ -120,6 +134,7 @@ class Call(Generic[T]):
             self._error = None
 
     def _poll(self) -> Any:
+        self._owner.require("this call")
         ended = self._ended
         with self._lock:
             news, self._unreported = self._unreported, None
@@ -159,6 +174,7 @@ class Call(Generic[T]):
         return item
 
     async def next(self) -> Any:
+        self._owner.require("this call")
         while True:
             # Even with mail waiting: a consumer's loop must let other tasks and cancels in.
             await self._sleep_until(self._has_news)
@@ -180,7 +196,7 @@ class Call(Generic[T]):
     async def join(self) -> None:
         """Wait until nothing is running, however often the task is cancelled, as AnyIO does."""
         cancelled = None
-        while not self._ended:
+        while not self._ended and self._owner.is_here:
             try:
                 if sniffio.current_async_library() == "trio":
                     with trio.CancelScope(shield=True):

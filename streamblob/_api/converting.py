@@ -65,4 +65,4 @@ def convert(
             written = await rewrite(catalog, destination, meter, choice=choice, dtype=cast, metadata=metadata)
         return meter.report(written=written)
 
-    return Job(work, meter, progress)
+    return Job(work, meter, progress, destination.location)

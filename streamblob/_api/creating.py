@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 from .._catalog import Catalog
 from .._devices.caller import Caller
+from .._forks import Owner, withheld_from_children
 from .._formats import registry
 from .._formats.base import Writer as FormatWriter
 from .._io.local_file import SpooledFile, os_errors
@@ -19,6 +20,7 @@ from .._meter import Meter
 from .._open.parsing import parse_file
 from .._report import Report
 from .._save.commit import new_file
+from .._save.counts import Counts
 from .._save.destination import Destination
 from .._save.rewriting import rewrite
 from .._save.values import Values, tree_worth_keeping
@@ -64,6 +66,9 @@ class _Writer(Resource):
         self._contents = Contents(
             [], copy.deepcopy(dict(metadata or {})), {}, "", self._destination.chunk_size
         )
+        self._target = self._destination.location
+        self._owner = Owner()
+        self._counts = Counts(0, 1)
         self._names: set[str] = set()
         self._meter = Meter()
         self._writer: FormatWriter | None = None
@@ -74,6 +79,7 @@ class _Writer(Resource):
         await in_worker(self._begin)
 
     def _begin(self) -> None:
+        self._owner = Owner()
         destination = self._destination
         destination.settle()
         destination.lay_out([], {}, self._contents.metadata)
@@ -82,6 +88,7 @@ class _Writer(Resource):
             writer = destination.writer
         else:
             file = self._spool = self._held.enter_context(destination.location.spool())
+            self._held.enter_context(withheld_from_children(file.fileno()))
             writer = registry.by_name(registry.STREAM_FORMAT).writer or destination.writer
         self._writer = writer(file, self._contents)
         self._held.callback(setattr, self, "_writer", None)
@@ -90,7 +97,8 @@ class _Writer(Resource):
         """Write a tensor or any value that `save` takes. When this returns, its memory may be reused.
 
         Raises:
-            FormatError: the name is taken, or the format cannot hold the value. The writer stays usable.
+            FormatError: the name is taken, the format cannot hold the value, or it would take the
+                checkpoint past a limit. The writer stays usable.
         """
         values = Values({name: value})
         caller = Caller.capture(values.gpus)
@@ -110,6 +118,9 @@ class _Writer(Resource):
         if repeated := [name] if name in self._contents.tree else self._names.intersection(values.memories):
             raise FormatError(f"{some_of(repeated)} has been written already")
         await in_worker(self._destination.lay_out, values.items, values.tree, {})
+        more = await in_worker(Counts.of, values.items, values.tree[name])
+        counts = Counts(self._counts.tensors + more.tensors, self._counts.values + more.values)
+        counts.require_loadable()
         sizes = Sizes.of(self._destination.tuning, chunk_size=writer.chunk_size)
         # Unusable from here to the end: after half a tensor, the file can only be thrown away.
         self._writer = None
@@ -120,12 +131,13 @@ class _Writer(Resource):
                 if self._destination.location.is_stream:
                     # A reader at the other end may be waiting for this value.
                     await in_worker(writer.file.flush)
-        self._writer = writer
+        self._writer, self._counts = writer, counts
         self._contents.items += values.items
         self._contents.tree.update(values.tree)
         self._names.update(values.memories)
 
     def _usable_writer(self) -> FormatWriter:
+        self._owner.require(f"the writer of {self._destination.location.name}")
         if self._writer is None:
             raise SourceError(
                 f"{self._destination.location.name}: the writer is outside its `with` block, or an earlier"

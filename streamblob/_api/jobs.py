@@ -9,7 +9,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 
+from .._io.base import Location
 from .._meter import Meter
+from .._save.order import Turn
 from .._workers import in_worker
 from .bridge import Call, Progress
 
@@ -19,14 +21,31 @@ T = TypeVar("T")
 
 @dataclass
 class Job(Generic[T]):
-    """What a call leaves for the engine, once it has checked its arguments on the caller's thread."""
+    """What a call leaves for the engine, once it has checked its arguments on the caller's thread.
+
+    Attributes:
+        target: what the work replaces. It begins once the earlier jobs with that target have ended.
+    """
 
     work: Callable[[], Awaitable[T]]
     meter: Meter = field(default_factory=Meter)
     progress: Progress | None = None
+    target: Location | None = None
 
-    def start(self) -> Call[T]:
-        return Call(lambda call: self.work(), self.meter, self.progress)
+    def start(self, reserved: Turn | None = None) -> Call[T]:
+        if self.target is None:
+            return Call(lambda call: self.work(), self.meter, self.progress)
+        turn = reserved or Turn(self.target)
+
+        async def in_turn(call: Call[T]) -> T:
+            await turn.wait()
+            return await self.work()
+
+        try:
+            return Call(in_turn, self.meter, self.progress, turn.end)
+        except BaseException:
+            turn.end()
+            raise
 
     async def run(self) -> T:
         call = self.start()
@@ -78,6 +97,9 @@ def described_as(twin: Callable[P, T], define: Callable[..., Any], gives: str = 
 class Resource:
     """Holds files from the start of a `with` block to its end, across several jobs."""
 
+    # As a job's, for the block's start and its end.
+    _target: Location | None = None
+
     def __init__(self) -> None:
         self._held = ExitStack()
 
@@ -113,7 +135,7 @@ class AsyncResource(Resource):
 
     async def _step(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
-            await Job(work).run()
+            await Job(work, target=self._target).run()
         except BaseException as error:
             await self.__aexit__(None, error, None)
             raise
@@ -132,7 +154,7 @@ class BlockingResource(Resource):
 
     def _step(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
-            Job(work).run_blocking()
+            Job(work, target=self._target).run_blocking()
         except BaseException as error:
             self.__exit__(None, error, None)
             raise

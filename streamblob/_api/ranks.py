@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from .._devices.caller import Caller
 from .._formats import index, registry
+from .._io.base import Location
 from .._io.locate import locate
 from .._manifest import Contents
 from .._meter import Meter
@@ -105,6 +106,7 @@ class Folder:
 
         async def work() -> None:
             await in_worker(destination.settle)
+            await in_worker(destination.check, contents)
             await destination.write_file(shard, contents, fill_with(values), caller, Meter())
 
         Job(work).run_blocking()
@@ -162,7 +164,7 @@ class JointSave:
         self._save = folder._save(secrets.token_hex(16))
         self.assignments = [Assignment(self._save.save_id, rank, ranks) for rank in range(ranks)]
         self._running = ExitStack()
-        _blocking(lambda: self._running.enter_context(self._save.running()))
+        _blocking(lambda: self._running.enter_context(self._save.running()), after=self._save.folder)
 
     def commit(self, written: Sequence[Written], tree: Any, notes: Mapping[str, Any]) -> None:
         """Make the ranks' shards the checkpoint. `tree` nests what they wrote; `notes` join the metadata."""
@@ -211,8 +213,9 @@ def _whole_sizes(held: Sequence[Held]) -> dict[str, int]:
     return sizes
 
 
-def _blocking(function: Callable[[], object]) -> None:
-    Job(lambda: in_worker(function, shielded=True)).run_blocking()
+def _blocking(function: Callable[[], object], after: Location | None = None) -> None:
+    """Run once this process's earlier saves to `after` have ended."""
+    Job(lambda: in_worker(function, shielded=True), target=after).run_blocking()
 
 
 def saved_tree(checkpoint: BlockingCheckpoint) -> Any:

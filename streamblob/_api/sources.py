@@ -56,6 +56,14 @@ def require_checksums(catalog: Catalog) -> None:
         )
 
 
+def _one_file(stream: Any) -> Iterator[bytes]:
+    """A format that marks its own end leaves what follows in the stream; the others take it all."""
+    for known in registry.FORMATS:
+        if known.pieces and stream.peek().startswith(known.magic):
+            return known.pieces(stream)
+    return iter(stream.read1, b"")
+
+
 class Stored(Origin):
     def __init__(
         self, source: Source, format_name: str | None, options: StorageOptions, verify: Verify
@@ -67,6 +75,8 @@ class Stored(Origin):
         if not places:
             raise ValueError("the list of files is empty")
         self._locations = locate_all(places, options)
+        for location in self._locations:
+            location.delimit(_one_file)
 
     async def open(self, resources: ExitStack, meter: Meter) -> Opened:
         opener = Opener(resources, self._format_name, verify=self.verify != "off")

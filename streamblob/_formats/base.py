@@ -145,6 +145,7 @@ class Format:
         files_in: picks the checkpoint's files from a folder's, if the usual rules do not fit.
         read_only: those of `suffixes` that are never written.
         forward: parses a stream that begins with `magic` as it arrives, a few tensors at a time.
+        pieces: takes the bytes of one file from such a stream, and none that follow it.
     """
 
     name: str
@@ -158,3 +159,4 @@ class Format:
     read_only: tuple[str, ...] = ()
     magic: bytes = b""
     forward: Callable[[BinaryIO, str, bool], Iterator[Segment]] | None = None
+    pieces: Callable[[BinaryIO], Iterator[bytes]] | None = None

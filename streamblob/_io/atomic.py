@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, BinaryIO
 
+from .._forks import Owner, withheld_from_children
 from ..errors import SourceError
 from .local_file import os_errors
 
@@ -129,11 +130,14 @@ def _locked(path: str) -> Iterator[int]:
         if os.path.exists(path):
             break
         os.close(descriptor)
+    owner = Owner()
     try:
-        yield descriptor
+        with withheld_from_children(descriptor):
+            yield descriptor
     finally:
-        with suppress(FileNotFoundError):
-            os.unlink(path)
+        if owner.is_here:
+            with suppress(FileNotFoundError):
+                os.unlink(path)
         os.close(descriptor)
 
 

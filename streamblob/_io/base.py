@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import BinaryIO
 
@@ -85,12 +85,19 @@ class Location(ABC):
     def open(self) -> File:
         """Raises FileNotFoundError if nothing is there, and `SourceError` for other failures."""
 
+    def identity(self) -> tuple[object, ...]:
+        """Equal for every name of one place. Without its last item, it is that of the folder."""
+        return tuple(self.name.rstrip("/").split("/"))
+
     def forward(self) -> BinaryIO | None:
         """If this can only be read front to back, a buffered reader with `peek`.
 
         `open` then spools whatever has not been read from it.
         """
         return None
+
+    def delimit(self, pieces: Callable[[BinaryIO], Iterable[bytes]]) -> None:  # noqa: B027
+        """Have `open` spool only what `pieces` takes from `forward`, and leave the rest in the stream."""
 
     def listing(self) -> list[str] | None:
         """The names of the files directly in this folder; None if it is not a folder."""

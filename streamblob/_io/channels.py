@@ -62,8 +62,8 @@ def is_regular_file(handle: Any) -> bool:
 
 class Channel(ABC):
     @abstractmethod
-    def read(self) -> bytes:
-        """Whatever comes next, as soon as there is any; nothing at the end."""
+    def read(self, size: int) -> bytes:
+        """Up to `size` bytes, as soon as there is any; nothing at the end."""
 
     @abstractmethod
     def write(self, data: memoryview) -> int:
@@ -86,13 +86,13 @@ class Descriptor(Channel):
             if fcntl.fcntl(self._number, fcntl.F_GETPIPE_SZ) < READ_BYTES:
                 fcntl.fcntl(self._number, fcntl.F_SETPIPE_SZ, READ_BYTES)
 
-    def read(self) -> bytes:
+    def read(self, size: int) -> bytes:
         if self._may_have_buffered:
             with self._not_blocking():
-                if data := bytes(self._handle.read1()):
+                if data := bytes(self._handle.read1(size)):
                     return data
             self._may_have_buffered = False
-        return self._when(select.POLLIN, lambda: os.read(self._number, READ_BYTES))
+        return self._when(select.POLLIN, lambda: os.read(self._number, size))
 
     def write(self, data: memoryview) -> int:
         if self._may_have_buffered:
@@ -126,16 +126,16 @@ class Blocking(Channel):
     def __init__(self, handle: Any) -> None:
         self._handle = handle
 
-    def read(self) -> bytes:
-        while (data := abandonable(self._read_some)) is None:
+    def read(self, size: int) -> bytes:
+        while (data := abandonable(lambda: self._read_some(size))) is None:
             pause(POLL_SECONDS)
         return bytes(memoryview(data))
 
-    def _read_some(self) -> Any:
+    def _read_some(self, size: int) -> Any:
         if hasattr(self._handle, "read1"):
             with suppress(io.UnsupportedOperation):
-                return self._handle.read1(READ_BYTES)
-        return self._handle.read(READ_BYTES)
+                return self._handle.read1(size)
+        return self._handle.read(size)
 
     def write(self, data: memoryview) -> int:
         private = bytes(data)
@@ -161,9 +161,9 @@ class Awaited(Channel):
         except sniffio.AsyncLibraryNotFoundError:
             raise TypeError(f"{type(handle).__name__} is async: await the call on its event loop") from None
 
-    def read(self) -> bytes:
+    def read(self, size: int) -> bytes:
         receive = getattr(self._handle, "receive_some", None) or self._handle.read
-        return bytes(memoryview(self._loop.run(lambda: receive(READ_BYTES))))
+        return bytes(memoryview(self._loop.run(lambda: receive(size))))
 
     def write(self, data: memoryview) -> int:
         private = bytes(data)

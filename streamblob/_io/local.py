@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import tempfile
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from pathlib import PurePath
 from typing import BinaryIO
 
 from . import atomic
-from .base import File, Location
+from .base import TABLE_SUFFIX, File, Location
 from .local_file import LocalFile, os_errors
 
 
@@ -26,6 +27,11 @@ class LocalPath(Location):
         location.name = os.path.join(name_folder, basename)
         return location
 
+    def identity(self) -> tuple[object, ...]:
+        # A save replaces a link to a file, and follows one to a folder.
+        folder, basename = (self.path, "") if os.path.isdir(self.path) else os.path.split(self.path)
+        return PurePath(os.path.realpath(folder), basename).parts
+
     def open(self) -> File:
         return LocalFile(self.path, self.name)
 
@@ -40,6 +46,13 @@ class LocalPath(Location):
 
     def sibling(self, basename: str) -> Location:
         return self._beside(os.path.dirname(self.name), os.path.dirname(self.path), basename)
+
+    def table(self) -> Location | None:
+        with suppress(OSError):
+            longest = os.pathconf(os.path.dirname(self.path), "PC_NAME_MAX")
+            if 0 < longest < len(os.fsencode(self.basename + TABLE_SUFFIX)):
+                return None
+        return super().table()
 
     def create(self) -> AbstractContextManager[BinaryIO]:
         return atomic.replacing(self.path, self.name)

@@ -6,12 +6,12 @@ import io
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 from ..errors import TruncatedError, cut_short
 from .base import File
-from .channels import Channel, is_regular_file, is_system_file, stream_errors
+from .channels import READ_BYTES, Channel, is_regular_file, is_system_file, stream_errors
 from .local_file import SpooledFile, os_errors
 from .memory import MemoryFile
 from .stalls import abandonable
@@ -20,8 +20,16 @@ _MAGIC_BYTES = 8
 # Their files claim to seek, but go backwards by decompressing again from the start.
 _SLOW_SEEKERS = {"gzip", "bz2", "lzma", "compression", "zipfile", "tarfile"}
 
+Pieces = Callable[[Any], Iterable[bytes]]
+
+
+def to_the_end(stream: Any) -> Iterator[bytes]:
+    return iter(stream.read1, b"")
+
 
 class Forward(io.BufferedIOBase):
+    """Takes no more from its channel than it is asked for, since what follows may be another checkpoint."""
+
     def __init__(self, channel: Channel, name: str, release: Callable[[], object]) -> None:
         self._channel = channel
         self._name = name
@@ -32,35 +40,35 @@ class Forward(io.BufferedIOBase):
         return True
 
     def peek(self, size: int = 0) -> bytes:
-        while len(self._pending) < _MAGIC_BYTES and (more := self._receive()):
+        while len(self._pending) < _MAGIC_BYTES and (
+            more := self._receive(_MAGIC_BYTES - len(self._pending))
+        ):
             self._pending += more
         return self._pending
 
     def read1(self, size: int = -1) -> bytes:
-        data, self._pending = self._pending or self._receive(), b""
-        if 0 <= size < len(data):
-            data, self._pending = data[:size], data[size:]
-        return data
+        size = min(size, READ_BYTES) if size >= 0 else READ_BYTES
+        data, self._pending = self._pending[:size], self._pending[size:]
+        return data or self._receive(size)
 
     def close(self) -> None:
         self._release()
         super().close()
 
-    def spooled(self) -> File:
-        """All that is still to come, in a temporary file."""
+    def spooled(self, pieces: Pieces) -> File:
+        """What `pieces` takes from here, in a temporary file."""
         with self, os_errors(f"{self._name}, on its way to {tempfile.gettempdir()}"):
             spool = tempfile.TemporaryFile()  # noqa: SIM115
             try:
-                while data := self.read1():
-                    spool.write(data)
+                spool.writelines(pieces(self))
                 return SpooledFile(spool, self._name)
             except BaseException:
                 spool.close()
                 raise
 
-    def _receive(self) -> bytes:
+    def _receive(self, size: int) -> bytes:
         with stream_errors(self._name):
-            return self._channel.read()
+            return self._channel.read(size)
 
 
 def can_seek(handle: Any) -> bool:

@@ -19,7 +19,7 @@ from .channels import Channel, stream_errors
 from .local import LocalPath
 from .local_file import os_errors
 from .stalls import pause
-from .stream_reading import Forward
+from .stream_reading import Forward, Pieces
 
 _STANDARD = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
 _NUMBERED = re.compile(r"/(?:dev|proc/self)/fd/(\d{1,9})")
@@ -41,10 +41,14 @@ class Stream(Location):
         self._owned = owned
         self._awaited = channels.Awaited(handle) if channels.is_async(handle) else None
         self._forward: Forward | None = None
+        self._pieces: Pieces = stream_reading.to_the_end
         # Only a real file's name: another handle's may be a URL with a secret.
         path = handle.name if channels.is_system_file(handle) else None
         self.name = name or (path if isinstance(path, str) else "<stream>")
         self.basename = "" if self.name.startswith("<") else os.path.basename(self.name)
+
+    def identity(self) -> tuple[object, ...]:
+        return (id(self._handle),)
 
     def table(self) -> None:
         return None
@@ -55,11 +59,14 @@ class Stream(Location):
                 self._forward = Forward(self._channel(), self.name, self._release)
         return cast("BinaryIO | None", self._forward)
 
+    def delimit(self, pieces: Pieces) -> None:
+        self._pieces = pieces
+
     def open(self) -> File:
         try:
             self.forward()
             if self._forward is not None:
-                return self._forward.spooled()
+                return self._forward.spooled(self._pieces)
             with stream_errors(self.name):
                 return stream_reading.in_place(self._handle, self.name)
         finally:
@@ -84,6 +91,8 @@ class Stream(Location):
 class NamedPath(LocalPath):
     """A path that the user gave, which may turn out to be a FIFO, a device or one of our descriptors."""
 
+    _delimiter: Pieces = staticmethod(stream_reading.to_the_end)
+
     @cached_property
     def is_stream(self) -> bool:  # type: ignore[override]
         if self._descriptor() is not None:
@@ -96,7 +105,12 @@ class NamedPath(LocalPath):
     def forward(self) -> BinaryIO | None:
         return self._source.forward() if self.is_stream else None
 
+    def delimit(self, pieces: Pieces) -> None:
+        self._delimiter = pieces
+
     def open(self) -> File:
+        if self.is_stream:
+            self._source.delimit(self._delimiter)
         return self._source.open() if self.is_stream else super().open()
 
     def table(self) -> Location | None:

@@ -7,8 +7,9 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from .._cancellation import check_cancelled
+from .._forks import Owner, withheld_from_children
 from .._formats import folders, index, registry
-from .._formats.base import Format
+from .._formats.base import MAX_HEADER_BYTES, Format
 from .._io.base import TABLE_SUFFIX, Location
 from .._open.parsing import read_small
 from ..errors import FormatError, SourceError, some_of
@@ -24,7 +25,7 @@ def new_file(location: Location, written: Format) -> Iterator[BinaryIO]:
         if file.seekable() or not written.writer.seeks:
             yield file
         else:
-            with location.spool() as spool:
+            with location.spool() as spool, withheld_from_children(spool.fileno()):
                 yield spool
                 spool.seek(0)
                 while data := spool.read(_COPY_BYTES):
@@ -59,11 +60,13 @@ class FolderSave:
                     " save in that format, or to another folder"
                 )
             self._sweep()
+            owner = Owner()
             try:
                 yield
             except BaseException:
-                with suppress(SourceError, FileNotFoundError):
-                    self._sweep(others=False)
+                if owner.is_here:
+                    with suppress(SourceError, FileNotFoundError):
+                        self._sweep(others=False)
                 raise
 
     def commit(self, listed: index.Index) -> str:
@@ -79,7 +82,7 @@ class FolderSave:
         except FormatError:
             before = ()
         with self._index.create() as file:
-            file.write(listed.encode())
+            file.write(_encoded(listed))
         # transformers would prefer an unsharded file of the standard name to the new index.
         replaced = {*before, folders.unsharded_name(self._written)}
         with suppress(SourceError, FileNotFoundError):  # It is saved; the next save clears what is left.
@@ -105,6 +108,12 @@ class FolderSave:
         for name in names:
             if name.removesuffix(TABLE_SUFFIX) in unwanted:
                 self.folder.child(name).remove()
+
+
+def _encoded(listed: index.Index) -> bytes:
+    if len(text := listed.encode()) > MAX_HEADER_BYTES:
+        raise FormatError(f"an index of {len(text)} bytes is over the limit of {MAX_HEADER_BYTES}")
+    return text
 
 
 def _shards_in(location: Location) -> Sequence[str]:

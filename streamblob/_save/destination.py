@@ -11,7 +11,7 @@ from typing import Any
 
 from .._devices.caller import Caller
 from .._formats import folders, index, registry
-from .._formats.base import MAX_CHUNK_BYTES, MAX_TENSORS, Format, Writer
+from .._formats.base import MAX_CHUNK_BYTES, Format, Writer
 from .._io.base import Location
 from .._manifest import Contents, Item
 from .._meter import Meter
@@ -22,6 +22,7 @@ from .._tuning import Sizes, Tuning, round_up
 from .._workers import entered, in_worker
 from ..errors import FormatError
 from .commit import FolderSave, new_file
+from .counts import Counts
 from .values import tree_worth_keeping
 from .writing import write_tensors
 
@@ -129,10 +130,13 @@ class Destination:
         files = [Contents(group, dict(metadata), DROP, save_id, self.chunk_size) for group in groups]
         files[0].tree = tree_worth_keeping(tree, items)
         for contents in files:
-            if (count := sum(1 + len(item.aliases) for item in contents.items)) > MAX_TENSORS:
-                raise FormatError(f"{count} tensors in one file are over the limit of {MAX_TENSORS}")
-            self.writer.check(contents)
+            self.check(contents)
         return files
+
+    def check(self, contents: Contents) -> None:
+        """Refuse a file that the format cannot hold, or that `load` would refuse."""
+        Counts.of(contents.items, contents.tree).require_loadable()
+        self.writer.check(contents)
 
     async def save(self, files: list[Contents], fill: Fill, caller: Caller, meter: Meter) -> list[str]:
         """Write and commit; return the names of the files."""

@@ -1,7 +1,10 @@
 """What the tests of saving share."""
 
+import contextlib
+import io
 import os
 import signal
+import threading
 import traceback
 import warnings
 from collections.abc import Mapping
@@ -50,6 +53,17 @@ def fork(function):
 
 def exit_code(child):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+@contextlib.contextmanager
+def queue_held():
+    """No later `start_save` begins until the event is set."""
+    gate = threading.Event()
+    sb.sync.start_save(io.BytesIO(), version(0), progress=lambda *_: gate.wait())
+    try:
+        yield gate
+    finally:
+        gate.set()
 
 
 def version(number):

@@ -19,6 +19,7 @@ import trio
 
 import streamblob as sb
 from streamblob._io import atomic
+from streamblob._save.order import Turn
 from tests.saving.support import exit_code, files_under, fork, version, version_at
 
 BYSTANDERS = [
@@ -236,7 +237,8 @@ def test_a_failed_sync_leaves_the_old_file_sealed(tmp_path, disk):
     assert version_at(path) == 1 and os.listdir(tmp_path) == [path.name]
 
 
-def test_a_save_that_overtakes_another_at_every_step(target, disk):
+def test_a_save_that_overtakes_another_at_every_step(target, disk, monkeypatch):
+    monkeypatch.setattr(Turn, "_overlaps", lambda *_: False)  # As if they were two processes'.
     for step in itertools.count():
         disk.before = on_step(step, lambda: target.save(-1), ("_locked", "write", "fsync", "replace"))
         target.save(step)
@@ -246,7 +248,8 @@ def test_a_save_that_overtakes_another_at_every_step(target, disk):
             break
 
 
-def test_saves_that_race(target):
+def test_saves_that_race(target, monkeypatch):
+    monkeypatch.setattr(Turn, "_overlaps", lambda *_: False)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(target.save, range(1, 13)))
     assert version_at(target.path) > 0

@@ -2,10 +2,10 @@
 
 import asyncio
 import gc
+import io
 import os
 import subprocess
 import sys
-import threading
 import weakref
 
 import numpy as np
@@ -16,17 +16,15 @@ import trio
 import streamblob as sb
 from streamblob._api import background
 from tests.saving import training
-from tests.saving.support import assert_equal_trees, files_under, version, version_at
+from tests.saving.support import assert_equal_trees, files_under, queue_held, version, version_at
 from tests.support import TINY, assert_same, random_tensors
 
 
 @pytest.fixture
 def held_back():
     """No background save begins until this event is set."""
-    gate = threading.Event()
-    background._executor().submit(gate.wait)
-    yield gate
-    gate.set()
+    with queue_held() as gate:
+        yield gate
 
 
 def test_adamw_resumes_bit_for_bit_in_a_new_process(tmp_path, held_back):
@@ -83,7 +81,7 @@ def test_a_finished_save_lets_its_snapshot_go_and_a_failed_one_is_heard(tmp_path
     gc.disable()
     try:
         future = sb.sync.start_save(tmp_path / ("file" if fails else "folder") / "a.sblob", version(0))
-        background._executor().submit(int).result()
+        sb.sync.start_save(io.BytesIO(), {}).result()
         assert len(copies) == 4 and not any(copy() is not None for copy in copies)
     finally:
         gc.enable()

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ..._manifest import Contents, Item
-from ..._tensors.tree import DROP
+from ..._tensors.tree import DROP, MAX_VALUES
 from ...errors import FormatError, some_of
 from .. import note
 from ..base import MAX_CHUNK_BYTES, Writer, refuse_beyond_tensors
@@ -28,6 +28,9 @@ class MinidbWriter(Writer):
     def __init__(self, file: BinaryIO, contents: Contents) -> None:
         super().__init__(file, contents)
         self._strings = _strings(contents)
+        # Not in `check`, which also sees the empty start of a `create`.
+        if not contents.items and not self._strings:
+            raise FormatError("Caffe2 cannot hold a checkpoint with nothing in it; a .sblob file can")
         # In the first record, so that a file cut between two blobs is known to be cut.
         self._ours = {"note": note.encode(contents), "blob_count": len(contents.items) + len(self._strings)}
 
@@ -38,12 +41,16 @@ class MinidbWriter(Writer):
         refuse_beyond_tensors(replace(contents, tree=rest), "Caffe2", _CODES)
         note.check(contents, "Caffe2")
         names = Counter([*(item.info.name for item in contents.items), *strings])
-        if not names:
-            raise FormatError("Caffe2 cannot hold a checkpoint with nothing in it; a .sblob file can")
         if refused := [name for name, uses in names.items() if uses > 1 or not _is_key(name)]:
             raise FormatError(
                 f"Caffe2 cannot hold the name {some_of(refused)}: it must be unique Unicode text, not empty,"
                 f" without {CHUNK_MARK!r}"
+            )
+        chunk_size = contents.chunk_size or cls.default_chunk_size
+        records = len(strings) + sum(-(-item.info.nbytes // chunk_size) or 1 for item in contents.items)
+        if records > MAX_VALUES:
+            raise FormatError(
+                f"{records} records are over the limit of {MAX_VALUES}; use a larger chunk_size"
             )
         for name, value in strings.items():
             try:

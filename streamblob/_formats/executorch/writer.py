@@ -14,7 +14,7 @@ from ..._manifest import Contents, Item
 from ..._tensors.info import TensorInfo
 from ...errors import FormatError, some_of
 from .. import note
-from ..base import Writer, refuse_beyond_tensors
+from ..base import MAX_HEADER_BYTES, Writer, refuse_beyond_tensors
 from .segments import DTYPES
 from .tables import flatbuffers
 from .tensors import HEADER, HEADER_MAGIC, IDENTIFIER, NOTE_HEADER, NOTE_MARK
@@ -45,6 +45,8 @@ class PtdWriter(Writer):
         text = note.encode(contents) if contents.metadata or contents.save_id else b""
         ours = NOTE_HEADER.pack(NOTE_MARK, len(text)) + text if text else b""
         end = _SPLICED + len(flat) + len(ours)
+        if end > MAX_HEADER_BYTES:
+            raise FormatError(f"an ExecuTorch header of {end} bytes is over the limit of {MAX_HEADER_BYTES}")
         base, data_size = end + -end % _ALIGNMENT, offsets[-1] + sizes[-1] if sizes else 0
         root = int.from_bytes(flat[:4], "little") + _SPLICED
         header = HEADER.pack(HEADER_MAGIC, HEADER.size, _SPLICED, len(flat), base, data_size)
@@ -60,6 +62,11 @@ class PtdWriter(Writer):
         note.check(contents, "ExecuTorch")
         if huge := [item.info.name for item in contents.items if max(item.info.shape, default=0) >= 1 << 31]:
             raise FormatError(f"ExecuTorch cannot hold {some_of(huge)}: a dimension must be below 2**31")
+        # Past this, a load gives them as tensors.
+        if (size := sum(map(len, blobs.values()))) > MAX_HEADER_BYTES:
+            raise FormatError(
+                f"bytes values of {size} bytes are over the limit of {MAX_HEADER_BYTES}; use uint8 tensors"
+            )
         names = Counter(name for item in contents.items for name in (item.info.name, *item.aliases))
         names.update(blobs.keys())
         if refused := [

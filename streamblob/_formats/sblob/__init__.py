@@ -1,7 +1,7 @@
 """`.sblob`, streamblob's own format of checksummed records. docs/sblob.md specifies it."""
 
 from ..base import Format
-from .forward import segments
+from .forward import pieces, segments
 from .reader import parse
 from .records import MAGIC
 from .writer import SblobWriter
@@ -14,4 +14,5 @@ FORMAT = Format(
     writer=SblobWriter,
     magic=MAGIC,
     forward=segments,
+    pieces=pieces,
 )

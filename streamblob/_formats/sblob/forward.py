@@ -3,21 +3,58 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Generator, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from ..._manifest import Manifest
 from ...errors import checksum_failure, cut_short
 from ..base import Segment
 from .reader import add_tensor, add_values, stored_info
-from .records import HEAD_BYTES, MAX_PAYLOAD_BYTES, PREAMBLE_BYTES, RAW, Head, Kind, Preamble, checked_payload
+from .records import (
+    END_BYTES,
+    HEAD_BYTES,
+    MAX_PAYLOAD_BYTES,
+    PREAMBLE_BYTES,
+    RAW,
+    Head,
+    Kind,
+    Preamble,
+    checked_payload,
+)
 
 _READ_BYTES = 1 << 20
+# The least that the index spends on a tensor, which lets reads run ahead without passing the file's end.
+_INDEX_BYTES_PER_TENSOR = len('{"names":[""],"dtype":"","shape":[],"records":[0,0]}')
 
 
 def segments(stream: BinaryIO, name: str, verify: bool) -> Iterator[Segment]:
     """The stream's tensors as they arrive. The last segment has the metadata and the tree."""
     return _ForwardReader(stream, name, verify).read()
+
+
+def pieces(stream: BinaryIO) -> Iterator[bytes]:
+    """The bytes of one file, and none that follow it. After a damaged head, all that comes."""
+
+    def take(count: int) -> Generator[bytes, None, bytes]:
+        last = b""
+        while count and (data := cast(Any, stream).read1(count)):
+            count -= len(data)
+            last = (last + data[-HEAD_BYTES:])[-HEAD_BYTES:]
+            yield data
+        return b"" if count else last
+
+    yield from take(PREAMBLE_BYTES)
+    at = PREAMBLE_BYTES
+    while data := (yield from take(HEAD_BYTES)):
+        head = Head.unpack(data)
+        if head.position != at or head.length > MAX_PAYLOAD_BYTES:
+            yield from take(sys.maxsize)
+            return
+        yield from take(head.length)
+        at += HEAD_BYTES + head.length
+        if head.kind == Kind.END:
+            return
 
 
 class _ForwardReader:
@@ -31,14 +68,19 @@ class _ForwardReader:
         self._size = 0
         self._ready = Manifest([], checked=verify)
         self._ready_end = 0
+        # How many bytes are sure to follow those that are being waited for.
+        self._following = 0
+        self._drained = False
 
     def read(self) -> Iterator[Segment]:
         yield from self._advance(PREAMBLE_BYTES)
         preamble = Preamble.unpack(bytes(self._data[:PREAMBLE_BYTES]), self._name)
         self._size = preamble.size
+        self._following = END_BYTES
         seen = []
         while (head := (yield from self._record(Kind.TENSOR, Kind.INDEX))).kind == Kind.TENSOR:
             seen.append((yield from self._tensor(head)))
+            self._following += _INDEX_BYTES_PER_TENSOR
         index = json.loads(self._payload(head))
         end = self._payload((yield from self._record(Kind.END)))
         if int.from_bytes(end, "little") != head.position or seen != index["tensors"]:
@@ -67,6 +109,8 @@ class _ForwardReader:
         fits = head.length == head.size <= min(most, MAX_PAYLOAD_BYTES)
         if head.kind not in kinds or head.encoding != RAW or head.position != at or not fits:
             raise checksum_failure(self._name, at, self._at, tensors=() if tensor is None else (tensor,))
+        if head.kind in (Kind.INDEX, Kind.END):
+            self._following = 0
         yield from self._advance(head.length)
         return head
 
@@ -77,15 +121,17 @@ class _ForwardReader:
     def _advance(self, count: int) -> Iterator[Segment]:
         self._at += count
         while (received := self._start + len(self._data)) < self._at:
-            if self._ready.entries:
-                # Hand over what is whole before a read that may wait.
+            may_wait = self._drained or received == self._ready_end
+            if self._ready.entries and (may_wait or len(self._data) >= _READ_BYTES):
                 segment = Segment(self._start, self._data, self._ready)
                 self._data = self._data[self._ready_end - self._start :]
                 self._start = self._ready_end
                 self._ready = Manifest([], checked=self._verify)
                 yield segment
                 del segment
-            more = self._stream.read1(_READ_BYTES)
-            if not more:
+            wanted = min(_READ_BYTES, self._at + self._following - received)
+            more = self._stream.read1(wanted)
+            self._drained = len(more) < wanted
+            if not more and not self._ready.entries:
                 raise cut_short(self._name, received, max(self._at, self._size))
             self._data += more
