@@ -30,6 +30,7 @@ class Input(NamedTuple):
         basename: its last part; empty for bytes and streams.
         verify: whether to use the checksums that the file holds.
         use_table: false if a checksum table inside the file is outdated, as by one beside it.
+        rebuild: whether to describe a pickle's objects so that they can be made again.
     """
 
     file: BinaryIO
@@ -38,6 +39,7 @@ class Input(NamedTuple):
     basename: str = ""
     verify: bool = True
     use_table: bool = True
+    rebuild: bool = False
 
     def read(self, offset: int, length: int) -> bytes:
         """Exactly these bytes, held against the file's size before anything is allocated."""

@@ -44,24 +44,32 @@ def _whole(file: File) -> bytes:
 
 
 def parse_file(
-    location: Location, file: File, format_name: str | None, *, verify: bool, tables: bool = True
+    location: Location,
+    file: File,
+    format_name: str | None,
+    *,
+    verify: bool,
+    tables: bool = True,
+    rebuild: bool = False,
 ) -> Parsed:
     """Without `tables`, only the checksums that are part of the file's format are used."""
     try:
-        return _parse(location, file, format_name, verify, tables)
+        return _parse(location, file, format_name, verify, tables, rebuild)
     except ChecksumError:
         if not file.remote:
             raise
-    return _parse(location, file, format_name, verify, tables)
+    return _parse(location, file, format_name, verify, tables, rebuild)
 
 
-def _parse(location: Location, file: File, format_name: str | None, verify: bool, tables: bool) -> Parsed:
+def _parse(
+    location: Location, file: File, format_name: str | None, verify: bool, tables: bool, rebuild: bool
+) -> Parsed:
     beside = _table_beside(location, file) if verify and tables else None
     if beside:
         beside.hold_against(file.name, file.size)
     raw = _CheckedReader(file, beside.structure if beside else ())
     buffered = io.BufferedReader(raw, _REMOTE_BUFFER if file.remote else _LOCAL_BUFFER)
-    source = Input(buffered, file.size, file.name, location.basename, verify, tables and not beside)
+    source = Input(buffered, file.size, file.name, location.basename, verify, tables and not beside, rebuild)
     try:
         known, manifest = registry.parse(source, format_name)
     except FormatError as error:
