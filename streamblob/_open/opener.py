@@ -52,7 +52,10 @@ def _names_in(source: Location) -> list[str] | None:
 class Opener:
     """Opens one checkpoint. Every file that it opens is closed by `resources`."""
 
-    def __init__(self, resources: ExitStack, format_name: str | None, *, verify: bool) -> None:
+    def __init__(
+        self, resources: ExitStack, format_name: str | None, *, verify: bool, rebuild: bool = False
+    ) -> None:
+        self._rebuild = rebuild
         self._resources = resources
         self._format_name = format_name
         self._verify = verify
@@ -103,7 +106,7 @@ class Opener:
                     return None
                 raise
             self._resources.callback(file.close)
-            return parse_file(location, file, self._format_name, verify=self._verify)
+            return parse_file(location, file, self._format_name, verify=self._verify, rebuild=self._rebuild)
 
         results = await map_in_workers(parse, locations, _workers_for(locations))
         files = [parsed for parsed in results if parsed]
@@ -137,8 +140,8 @@ class Opener:
             name: {entry.info.name for entry in shard.manifest.entries} for name, shard in by_name.items()
         }
         for tensor, home in listed.weight_map.items():
-            if tensor not in held[home]:
+            if tensor not in held[home] and tensor not in by_name[home].manifest.unreadable:
                 raise FormatError(
                     f"{by_name[home].file.name}: lacks {tensor!r}, which the index places there"
                 )
-        return {tensor: by_name[home] for tensor, home in listed.weight_map.items()}
+        return {tensor: by_name[home] for tensor, home in listed.weight_map.items() if tensor in held[home]}
