@@ -13,7 +13,7 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -53,8 +53,11 @@ class _DurableFile(io.BufferedWriter):
 
 
 @contextmanager
-def replacing(path: str, name: str) -> Iterator[BinaryIO]:
-    """Write a file that takes the place of `path`, durably, only if the block ends well."""
+def replacing(path: str, name: str, put: Callable[[str, str], None] | None = None) -> Iterator[BinaryIO]:
+    """Write a file that takes the place of `path`, durably, only if the block ends well.
+
+    `put` takes the place of the final rename.
+    """
     folder, basename = os.path.split(path)
     temporary = os.path.join(folder, f".streamblob-{secrets.token_hex(8)}.tmp")
     with os_errors(name):
@@ -71,8 +74,34 @@ def replacing(path: str, name: str) -> Iterator[BinaryIO]:
                 file.flush()
             finally:
                 raw.close()
-            os.replace(temporary, path)
+            (put or os.replace)(temporary, path)
         _sync_folder(folder)
+
+
+def create_new(path: str, name: str, data: bytes) -> bool:
+    created = False
+
+    def put(temporary: str, path: str) -> None:
+        nonlocal created
+        try:
+            os.link(temporary, path)
+        except OSError as error:
+            if os.path.lexists(path):
+                return
+            if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                raise
+            # Without hard links, as on a mounted bucket, the look and the rename are two steps.
+            os.rename(temporary, path)
+        created = True
+
+    with replacing(path, name, put) as file:
+        file.write(data)
+    return created
+
+
+def is_leaving(basename: str) -> bool:
+    """Whether this is a temporary file or a claim of ours."""
+    return bool(_LEAVING.fullmatch(basename))
 
 
 def _inherit_mode(descriptor: int, path: str, name: str) -> None:
@@ -116,7 +145,7 @@ def _prepare(folder: str) -> None:
             raise SourceError(f"{folder} is a file, so nothing can be saved inside it") from None
         _sync_folder(parent)
     else:
-        for leaving in filter(_LEAVING.fullmatch, os.listdir(folder)):
+        for leaving in filter(is_leaving, os.listdir(folder)):
             _remove_if_dead(os.path.join(folder, leaving))
 
 

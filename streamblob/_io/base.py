@@ -103,6 +103,10 @@ class Location(ABC):
         """The names of the files directly in this folder; None if it is not a folder."""
         return None
 
+    def folders(self) -> list[str]:
+        """The names of the folders directly in this folder."""
+        return []
+
     def exists(self) -> bool:
         """Whether a file is here. Asked only where a folder cannot be listed fully."""
         raise NotImplementedError
@@ -135,6 +139,10 @@ class Location(ABC):
         """Write a new version, perhaps not seekable. Leaving the block commits it; an error discards it."""
         raise SourceError(f"{self.name} cannot be written to")
 
+    def create_new(self, data: bytes) -> bool:
+        """Write a small file, whole, unless one is here; of two such calls, only one returns True."""
+        raise SourceError(f"{self.name} cannot be written to")
+
     def spool(self) -> BinaryIO:
         """A nameless temporary file, for bytes on their way here."""
         return tempfile.TemporaryFile()
@@ -142,6 +150,9 @@ class Location(ABC):
     def remove(self) -> None:
         """Delete this file, if it exists."""
         raise SourceError(f"{self.name} cannot be written to")
+
+    def remove_empty_folder(self) -> None:  # noqa: B027
+        """Delete this folder if nothing is in it, where folders exist by themselves."""
 
     def claim(self, save_id: str) -> AbstractContextManager[object]:
         """While the block lasts, mark a save into this folder as alive."""

@@ -41,6 +41,12 @@ class LocalPath(Location):
         with os_errors(self.name), os.scandir(self.path) as entries:
             return sorted(entry.name for entry in entries if not entry.is_dir())
 
+    def folders(self) -> list[str]:
+        if not os.path.isdir(self.path):
+            return []
+        with os_errors(self.name), os.scandir(self.path) as entries:
+            return sorted(entry.name for entry in entries if entry.is_dir())
+
     def child(self, basename: str) -> Location:
         return self._beside(self.name, self.path, basename)
 
@@ -57,6 +63,9 @@ class LocalPath(Location):
     def create(self) -> AbstractContextManager[BinaryIO]:
         return atomic.replacing(self.path, self.name)
 
+    def create_new(self, data: bytes) -> bool:
+        return atomic.create_new(self.path, self.name, data)
+
     def spool(self) -> BinaryIO:
         # On the target's own disk: the system's temporary folder is often small, or is memory.
         folder = self.path
@@ -67,6 +76,10 @@ class LocalPath(Location):
 
     def remove(self) -> None:
         atomic.remove(self.path, self.name)
+
+    def remove_empty_folder(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self.path)
 
     def claim(self, save_id: str) -> AbstractContextManager[object]:
         return atomic.claiming(self.path, save_id, self.name)
