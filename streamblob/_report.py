@@ -20,6 +20,8 @@ class Report:
         written: the files that the call wrote.
         missing: the targets that `load_into` was told to leave alone because the checkpoint lacks them.
         unexpected: the tensors that `load_into` was told to skip because they have no target.
+        passed_over: the other files of tensors in the folder that was read, which are not its model.
+        step: the step that a series loaded.
     """
 
     verified: bool
@@ -31,3 +33,5 @@ class Report:
     written: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
     unexpected: tuple[str, ...] = ()
+    passed_over: tuple[str, ...] = ()
+    step: int | None = None

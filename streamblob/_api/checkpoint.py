@@ -10,6 +10,7 @@ from typing import Any
 
 from .._catalog import Catalog
 from .._devices.placement import DeviceOption
+from .._formats.owners import Owner
 from .._meter import Meter
 from .._open.opener import Opened
 from .._open.parsing import read_small
@@ -52,8 +53,11 @@ class _SharedFiles:
 
 
 class _AlreadyOpen(Origin):
-    def __init__(self, files: _SharedFiles, catalog: Catalog, verify: Verify) -> None:
+    def __init__(
+        self, files: _SharedFiles, catalog: Catalog, verify: Verify, passed_over: tuple[str, ...]
+    ) -> None:
         super().__init__(verify)
+        self.passed_over = passed_over
         self._files = files
         self._catalog = catalog
 
@@ -65,12 +69,17 @@ class _AlreadyOpen(Origin):
 class _Checkpoint(Resource):
     """A checkpoint's headers, read when its `with` block begins. Several calls may use it at once.
 
+    Args:
+        owner: for a folder, the library whose choice of files counts; by default its configuration tells.
+        variant: for a folder, as in transformers and diffusers: `"fp16"` means `model.fp16.safetensors`.
+
     Attributes:
         tensors: a `TensorInfo` for each name.
         metadata: the file's own.
         format: the name of the format, as `format=` takes it.
         files: the files that hold the tensors.
         unverified: those among them that have no checksums.
+        passed_over: the other files of tensors in the folder, which are not its model.
     """
 
     tensors: Mapping[str, TensorInfo]
@@ -78,6 +87,7 @@ class _Checkpoint(Resource):
     format: str
     files: tuple[str, ...]
     unverified: tuple[str, ...]
+    passed_over: tuple[str, ...]
 
     def __init__(
         self,
@@ -86,15 +96,19 @@ class _Checkpoint(Resource):
         verify: Verify = "auto",
         format: str | None = None,
         storage_options: StorageOptions = None,
+        owner: Owner | None = None,
+        variant: str | None = None,
     ) -> None:
         super().__init__()
-        self._stored = Stored(source, format, storage_options, verify)
+        self._stored = Stored(source, format, storage_options, verify, owner=owner, variant=variant)
         self._files = _SharedFiles()
         self._opened: Opened | None = None
 
     async def _acquire(self) -> None:
         self._held.enter_context(self._files.in_use())
-        files, catalog, _ = self._opened = await self._stored.open(self._files.resources, Meter())
+        self._opened = await self._stored.open(self._files.resources, Meter())
+        files, catalog = self._opened.files, self._opened.catalog
+        self.passed_over = self._stored.passed_over
         self.tensors = MappingProxyType({name: entry.info for name, entry in catalog.entries.items()})
         self.metadata = dict(catalog.metadata)
         self.format = files[0].format.name
@@ -107,7 +121,7 @@ class _Checkpoint(Resource):
         return self._opened
 
     def _origin(self, verify: Verify) -> Origin:
-        return _AlreadyOpen(self._files, self._require_open().catalog, verify)
+        return _AlreadyOpen(self._files, self._require_open().catalog, verify, self.passed_over)
 
     def _load(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from .._io.locate import locate
@@ -14,9 +15,10 @@ from .._plan.outputs import (
 )
 from .._report import Report
 from .._save.destination import Destination
+from .._save.model_copy import ModelCopy
 from .._save.rewriting import rewrite
 from .._tuning import Tuning
-from .._workers import in_worker
+from .._workers import entered, in_worker
 from .bridge import Progress
 from .jobs import Job
 from .sources import Source, StorageOptions, Stored, Target, Verify
@@ -41,7 +43,8 @@ def convert(
     """Rewrite a checkpoint in another format, dtype or sharding, in bounded memory.
 
     The source's checksums are checked first, so damaged bytes never get fresh ones. The report's
-    `verified` is about the source.
+    `verified` is about the source. A model's folder that goes to another folder, without `select`, takes
+    its configuration, tokenizer and adapter along.
 
     Args:
         select: as for `load`. With it, only those tensors are written, and no other values.
@@ -61,8 +64,15 @@ def convert(
 
     async def work() -> Report:
         await in_worker(destination.settle)
-        async with origin.opened(meter) as (_, catalog, _):
-            written = await rewrite(catalog, destination, meter, choice=choice, dtype=cast, metadata=metadata)
-        return meter.report(written=written)
+        async with entered(ExitStack()) as resources:
+            opened = await origin.open(resources, meter)
+            model = await in_worker(ModelCopy, opened.folders if choice is None else (), destination, cast)
+            adapter = model.adapter and await origin.open_at(resources, meter, [model.adapter[0]])
+            written = await rewrite(
+                opened.catalog, model.destination, meter, choice=choice, dtype=cast, metadata=metadata
+            )
+            if adapter and model.adapter:
+                written = await rewrite(adapter.catalog, model.adapter[1], meter, dtype=cast) + written
+        return origin.report(meter, written=await in_worker(model.finish) + written)
 
     return Job(work, meter, progress, destination.location)

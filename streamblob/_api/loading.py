@@ -114,7 +114,7 @@ def load_from(origin: Origin, request: Request, progress: Progress | None) -> Jo
             # From a pipe, the saved order is known only at the end.
             saved = tensor_names(tree) if tree is not DROP and request.is_open_ended else {}
             pairs = ((key, tensors[key]) for key in {**saved, **request.keys} if key in tensors)
-            return Weights(pairs, request.meter.report(), dict(metadata), tree)
+            return Weights(pairs, origin.report(request.meter), dict(metadata), tree)
         finally:
             tensors.clear()
 
@@ -190,6 +190,6 @@ def fill_from(
 
     async def work() -> Report:
         await origin.use(use, meter)
-        return replace(meter.report(), **skipped)
+        return replace(origin.report(meter), **skipped)
 
     return Job(work, meter, progress)

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, get_args
 
 from .._catalog import Catalog, Shard
 from .._formats import registry
 from .._formats.base import Segment
+from .._formats.owners import Owner
+from .._io.base import Location
 from .._io.locate import locate_all
 from .._io.memory import MemoryFile
 from .._meter import Meter
 from .._open.opener import Opened, Opener
+from .._open.resolver import Preferences
+from .._open.sets import open_each
+from .._report import Report
 from .._save.sealing import seal_vouched
 from .._workers import entered, in_worker
 from ..errors import UnverifiedError, some_of
@@ -34,6 +41,7 @@ class Origin(ABC):
         if verify not in get_args(Verify):
             raise ValueError(f'verify must be "auto", "require" or "off", not {verify!r}')
         self.verify = verify
+        self.passed_over: tuple[str, ...] = ()
 
     @abstractmethod
     async def use(self, use: Use, meter: Meter, *, piecemeal: bool = False) -> None:
@@ -42,14 +50,17 @@ class Origin(ABC):
         With `piecemeal`, a pipe may be handed over as several catalogs, as it arrives.
         """
 
+    def report(self, meter: Meter, *, written: Iterable[str] = ()) -> Report:
+        return replace(meter.report(written=written), passed_over=self.passed_over)
+
     def admitted(self, catalog: Catalog) -> Catalog:
         if self.verify == "require":
-            require_checksums(catalog)
+            require_checksums_of(catalog.unverified())
         return catalog.without_checks() if self.verify == "off" else catalog
 
 
-def require_checksums(catalog: Catalog) -> None:
-    if files := catalog.unverified():
+def require_checksums_of(files: Sequence[str]) -> None:
+    if files:
         raise UnverifiedError(
             f"there are no checksums for {some_of(files)}, so its bytes cannot be checked."
             " If you trust it as it is now, `streamblob seal` adds them"
@@ -66,10 +77,17 @@ def _one_file(stream: Any) -> Iterator[bytes]:
 
 class Stored(Origin):
     def __init__(
-        self, source: Source, format_name: str | None, options: StorageOptions, verify: Verify
+        self,
+        source: Source,
+        format_name: str | None,
+        options: StorageOptions,
+        verify: Verify,
+        *,
+        owner: Owner | None = None,
+        variant: str | None = None,
     ) -> None:
         super().__init__(verify)
-        self._format_name = format_name
+        self._wanted = Preferences(format_name, owner, variant)
         self._format = registry.by_name(format_name) if format_name else None
         places = source if isinstance(source, list | tuple) else [source]
         if not places:
@@ -79,8 +97,19 @@ class Stored(Origin):
             location.delimit(_one_file)
 
     async def open(self, resources: ExitStack, meter: Meter) -> Opened:
-        opener = Opener(resources, self._format_name, verify=self.verify != "off")
-        opened = await opener.open(self._locations, meter)
+        return await self.open_at(resources, meter, self._locations)
+
+    async def open_each(self, resources: ExitStack, meter: Meter) -> list[Opened]:
+        """For a list of sources that need not be one checkpoint."""
+        return await open_each(self._locations, partial(self.open_at, resources, meter))
+
+    async def open_at(self, resources: ExitStack, meter: Meter, locations: Sequence[Location]) -> Opened:
+        from .rivals import refuse_if_different  # It loads, and loading imports this module.
+
+        opened = await Opener(resources, self._wanted, verify=self.verify != "off").open(locations, meter)
+        for rival in opened.rivals:
+            await refuse_if_different(opened.catalog, rival)
+        self.passed_over += tuple(location.name for location in opened.passed_over)
         if self.verify != "off":
             with meter.clock() as clock:
                 await seal_vouched(opened.files)

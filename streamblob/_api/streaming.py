@@ -67,7 +67,7 @@ class Producer:
 
         await in_worker(request.placement.prepare)
         await self._origin.use(use, request.meter, piecemeal=request.is_open_ended)
-        return request.meter.report()
+        return self._origin.report(request.meter)
 
 
 def stream(

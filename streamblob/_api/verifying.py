@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple
 
+from .._catalog import Catalog
 from .._meter import Meter
 from .._open.opener import Opened
 from .._open.parsing import Parsed, parse_file
+from .._open.sets import parse_passed_over
 from .._report import Report
 from .._run.checking import check_all
 from .._save import sealing
 from .._tuning import Tuning
-from .._workers import in_worker
+from .._workers import entered, in_worker, map_in_workers
 from ..errors import some_of
 from .bridge import Progress
 from .jobs import Job
-from .sources import Source, StorageOptions, Stored, require_checksums
+from .sources import Source, StorageOptions, Stored, require_checksums_of
+
+_PARSING_WORKERS = 4
 
 
 def verify(
@@ -29,6 +36,9 @@ def verify(
 ) -> Job[Report]:
     """Check every checksum of a checkpoint, in bounded memory, and keep nothing.
 
+    A list may hold several checkpoints. The files that a folder's model leaves out, such as an optimizer's
+    state, are checked too if they have checksums.
+
     Raises:
         ChecksumError: `tensors` names every damaged tensor, and `damaged` has each failed checksum.
         UnverifiedError: nothing is known to be damaged, but a file has no checksums.
@@ -37,10 +47,11 @@ def verify(
     origin = Stored(source, format, storage_options, "auto")
 
     async def work() -> Report:
-        async with origin.opened(meter) as (_, catalog, _):
-            await check_all(catalog.shards, catalog, tuning, meter)
-        require_checksums(catalog)
-        return meter.report()
+        async with entered(ExitStack()) as resources:
+            needed, others, catalog = await _files_of(origin, resources, meter)
+            await check_all([each.shard for each in needed + others], catalog, tuning, meter)
+        require_checksums_of([each.shard.file.name for each in needed if not each.shard.manifest.checked])
+        return origin.report(meter)
 
     return Job(work, meter, progress)
 
@@ -73,14 +84,15 @@ def seal(
             raise ValueError(f"a sha256 is 64 hexadecimal digits, not {digest!r}")
 
     async def work() -> Report:
-        async with origin.opened(meter) as opened:
-            digests = _digests(opened, sha256)
-            files = [await in_worker(_with_own_checks, each) if replace else each for each in opened.files]
+        async with entered(ExitStack()) as resources:
+            needed, others, catalog = await _files_of(origin, resources, meter)
+            digests = _digests(needed, sha256)
+            files = [await in_worker(_with_own_checks, each) if replace else each for each in needed]
             checked = [each for each in files if each.shard.manifest.checked]
             unchecked = [each for each in files if not each.shard.manifest.checked]
             hashed = [each for each in checked if each.location.basename in digests]
             meter.expect(sum(each.shard.file.size for each in unchecked + hashed))
-            await check_all([each.shard for each in checked], opened.catalog, tuning, meter)
+            await check_all([each.shard for each in checked + others], catalog, tuning, meter)
             for each in hashed:
                 await sealing.scan(each, digests[each.location.basename], tuning, meter)
             written = []
@@ -90,15 +102,42 @@ def seal(
                     meter.note_unverified([each.shard.file.name])
                 written.append(await sealing.seal(each, known, tuning, meter))
             for each in checked if replace else ():
-                if stale := each.location.table():
+                for stale in await in_worker(each.location.tables):
                     await in_worker(stale.remove)
-        return meter.report(written=written)
+        return origin.report(meter, written=written)
 
     return Job(work, meter, progress)
 
 
-def _digests(opened: Opened, sha256: str | Mapping[str, str] | None) -> Mapping[str, str]:
-    names = [each.location.basename for each in opened.files]
+class _Files(NamedTuple):
+    """The files that make up the models, the others that have checksums, and one of the catalogs."""
+
+    needed: list[Parsed]
+    others: list[Parsed]
+    catalog: Catalog
+
+
+async def _files_of(origin: Stored, resources: ExitStack, meter: Meter) -> _Files:
+    checkpoints = await origin.open_each(resources, meter)
+    needed = {each.location.name: each for opened in checkpoints for each in opened.files}
+    passed_over = [location for opened in checkpoints for location in opened.passed_over]
+    parse = partial(parse_passed_over, resources=resources, tables=origin.verify != "off")
+    others = [each for each in await map_in_workers(parse, passed_over, _PARSING_WORKERS) if each]
+    await sealing.seal_vouched(others)
+    # transformers applies an adapter that lies beside its base, so it is part of that model.
+    adapters = await in_worker(_adapters, checkpoints)
+    needed |= {each.location.name: each for each in others if each.location.name in adapters}
+    checked = [each for each in others if each.shard.manifest.checked and each.location.name not in needed]
+    return _Files(list(needed.values()), checked, checkpoints[0].catalog)
+
+
+def _adapters(checkpoints: Sequence[Opened]) -> set[str]:
+    folders = [folder for opened in checkpoints for folder in opened.folders]
+    return {folder.location.child(folder.adapter).name for folder in folders if folder.adapter}
+
+
+def _digests(files: Sequence[Parsed], sha256: str | Mapping[str, str] | None) -> Mapping[str, str]:
+    names = [each.location.basename for each in files]
     if isinstance(sha256, str):
         if len(names) > 1:
             raise ValueError(f"one sha256 was given for {len(names)} files; give a mapping from their names")

@@ -1,15 +1,16 @@
-"""File names in a model's folder: which of them are the checkpoint, and what a save calls its own."""
+"""File names in a model's folder: which of them may be weights, and what a save calls its own."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..errors import FormatError, some_of
 from . import index, registry
 from .base import Format
 
 DEFAULT_FORMAT = "safetensors"
+DEFAULT_STEM = "model"
 # By convention these are one model in several formats, so the first that is present wins.
 STANDARD_NAMES = [
     name + ending
@@ -25,24 +26,33 @@ _NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)")
 _OUR_SHARD = re.compile(r"model-\d{5,}-of-\d{5,}-([0-9a-f]{32})\.\w+")
 
 
-def choose(names: Sequence[str], folder: str, format_name: str | None = None) -> list[str]:
-    """The index, or else the files, of the one checkpoint among `names`."""
-    wanted = registry.by_name(format_name) if format_name else None
+def is_weights(name: str, wanted: Format | None = None) -> bool:
+    """Whether a file or an index has the suffix of the wanted format, or of any that can be recognised."""
+    known = registry.by_suffix(index.subject(name))
+    return any(each.name == wanted.name if wanted else each.recognises for each in known)
 
-    if wanted and wanted.files_in and (files := wanted.files_in(names)):
-        return files
 
-    def is_weights(name: str) -> bool:
-        known = registry.by_suffix(name.removesuffix(index.SUFFIX))
-        fits = any(each.name == wanted.name if wanted else each.recognises for each in known)
-        return fits and not _NOT_WEIGHTS.match(name) and not save_id_of(name)
+def may_be_model(name: str) -> bool:
+    return not _NOT_WEIGHTS.match(name) and not save_id_of(name)
 
-    weights = [name for name in names if is_weights(name)]
-    for name in STANDARD_NAMES:
-        if name in weights:
-            return [name]
-    indexes = [name for name in weights if name.endswith(index.SUFFIX)]
-    candidates = indexes or sorted({_all_parts(name, first_only=True)[0] for name in weights})
+
+def checkpoint_files(names: Sequence[str]) -> list[str]:
+    """All that may hold tensors, such as an optimizer's state too."""
+    return [
+        name
+        for name in names
+        if is_weights(name) and index.subject(name) == name and not name.startswith((".", "tokenizer"))
+    ]
+
+
+def only_model(
+    names: Sequence[str], folder: str, wanted: Format | None, is_outdated: Callable[[str], bool]
+) -> list[str]:
+    """The index, or else the files, of the one checkpoint in a folder that has no standard name."""
+    weights = [name for name in names if is_weights(name, wanted) and may_be_model(name)]
+    indexes = [name for name in weights if name.endswith(index.SUFFIX) and not is_outdated(name)]
+    files = [name for name in weights if index.subject(name) == name]
+    candidates = indexes or sorted({_all_parts(name, first_only=True)[0] for name in files})
     if len(candidates) > 1:
         raise FormatError(
             f"{folder}: holds more than one model ({some_of(candidates)}); name the one you want"
@@ -50,9 +60,16 @@ def choose(names: Sequence[str], folder: str, format_name: str | None = None) ->
     if not candidates:
         unfinished = [name for name in names if name.endswith(_UNFINISHED) or save_id_of(name)]
         cause = f"a download or a save did not finish: {some_of(unfinished)}" if unfinished else None
+        if "model_index.json" in names:
+            cause = "it is a diffusers pipeline, each of whose models has a subfolder"
         found = f"it has only {some_of(names)}" if names else "it has no files"
         raise FormatError(f"{folder}: no weights in this folder; {cause or found}")
     return _all_parts(candidates[0])
+
+
+def set_of(name: str) -> str | None:
+    """What the numbered files of one checkpoint have in common."""
+    return _all_parts(name, first_only=True)[0] if _NUMBERED.fullmatch(name) else None
 
 
 def _all_parts(name: str, *, first_only: bool = False) -> list[str]:
@@ -63,12 +80,12 @@ def _all_parts(name: str, *, first_only: bool = False) -> list[str]:
     return [f"{stem}-{part + 1:05}-of-{count}{suffix}" for part in range(1 if first_only else int(count))]
 
 
-def index_name(written: Format) -> str:
-    return unsharded_name(written) + index.SUFFIX
+def index_name(written: Format, stem: str = DEFAULT_STEM) -> str:
+    return unsharded_name(written, stem) + index.SUFFIX
 
 
-def unsharded_name(written: Format) -> str:
-    return f"model{written.suffixes[0]}"
+def unsharded_name(written: Format, stem: str = DEFAULT_STEM) -> str:
+    return f"{stem}{written.suffixes[0]}"
 
 
 def shard_name(written: Format, number: int, count: int, save_id: str) -> str:
@@ -82,8 +99,8 @@ def save_id_of(name: str) -> str | None:
     return match[1] if match else None
 
 
-def shadows(names: Sequence[str], written: Format) -> list[str]:
+def shadows(names: Sequence[str], written: Format, stem: str) -> list[str]:
     """The files among `names` that a load would prefer to a new save in this format."""
-    ours = index_name(written)
+    ours = index_name(written, stem)
     ahead = STANDARD_NAMES[: STANDARD_NAMES.index(ours)] if ours in STANDARD_NAMES else STANDARD_NAMES
     return [name for name in ahead if name in names]

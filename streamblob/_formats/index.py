@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,17 @@ SUFFIX = ".index.json"
 _SAVE_ID = "streamblob_save_id"
 # A shard may hold no tensor, or only parts of tensors, so the weight map cannot list them all.
 _SHARDS = "streamblob_shards"
+# Indexes without this key were saved to win over all else in their folder, and still do.
+_YIELDS = "streamblob_yields_to_owner"
+# The index of a variant, as in `model.safetensors.index.fp16.json`, or by its older spelling.
+_NAME = re.compile(r"(.+)(\.(?:safetensors|sblob|bin))(?:\.index(\.[^.]+)|(\.[^.]+)\.index)\.json")
+
+
+def subject(name: str) -> str:
+    """The name of the single file that an index of this name stands for. Any other name is unchanged."""
+    if variant := _NAME.fullmatch(name):
+        return f"{variant[1]}{variant[3] or variant[4]}{variant[2]}"
+    return name.removesuffix(SUFFIX)
 
 
 class Index(NamedTuple):
@@ -22,9 +34,11 @@ class Index(NamedTuple):
     weight_map: Mapping[str, str]
     total_size: int | None = None
     save_id: str | None = None
+    yields_to_owner: bool = True
 
     def encode(self) -> bytes:
         metadata = {"total_size": self.total_size, _SAVE_ID: self.save_id, _SHARDS: self.shards}
+        metadata[_YIELDS] = self.yields_to_owner
         return json.dumps({"metadata": metadata, "weight_map": self.weight_map}, indent=2).encode() + b"\n"
 
 
@@ -42,18 +56,20 @@ def decode(data: bytes, name: str) -> Index | None:
     listed = metadata.get(_SHARDS, [])
     if not isinstance(weight_map, dict) or not isinstance(listed, list):
         raise FormatError(f"{name}: its weight_map does not map tensor names to files")
-    weight_map = {tensor: _inside_folder(shard, name) for tensor, shard in weight_map.items()}
-    shards = sorted({*weight_map.values(), *(_inside_folder(shard, name) for shard in listed)})
+    naming = f"{name}: the index"
+    weight_map = {tensor: inside_folder(shard, naming) for tensor, shard in weight_map.items()}
+    shards = sorted({*weight_map.values(), *(inside_folder(shard, naming) for shard in listed)})
     if not shards:
         raise FormatError(f"{name}: the index names no file")
     total_size = metadata.get("total_size")
-    return Index(shards, weight_map, total_size if type(total_size) is int else None, metadata.get(_SAVE_ID))
+    total_size = total_size if type(total_size) is int else None
+    return Index(shards, weight_map, total_size, metadata.get(_SAVE_ID), metadata.get(_YIELDS) is True)
 
 
-def _inside_folder(shard: object, name: str) -> str:
+def inside_folder(shard: object, naming: str) -> str:
     # Judged by the name alone, because the hub's cache is made of symlinks that lead outside.
     if isinstance(shard, str) and shard.isprintable() and "\\" not in shard:
         relative = shard.removeprefix("./")
         if not {"", ".", ".."} & set(relative.split("/")):
             return relative
-    raise FormatError(f"{name}: the index names {shard!r}, which is not a file inside its folder")
+    raise FormatError(f"{naming} names {shard!r}, which is not a file inside its folder")

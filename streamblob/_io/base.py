@@ -123,6 +123,14 @@ class Location(ABC):
         """Where this file's checksum table is kept, whether or not it exists; None if nowhere."""
         return self.sibling(self.basename + TABLE_SUFFIX).optional() if self.basename else None
 
+    def tables(self) -> list[Location]:
+        """All the places where a reader looks for the table, of which the first that exists counts."""
+        return [table] if (table := self.table()) else []
+
+    def modified(self) -> float | None:
+        """When this file was last written, as a POSIX time; None if the storage does not say."""
+        return None
+
     def optional(self) -> Location:
         """This location, for a file that need not exist: a server's refusal then counts as absence."""
         return self

@@ -60,6 +60,17 @@ class LocalPath(Location):
                 return None
         return super().table()
 
+    def tables(self) -> list[Location]:
+        """Beside a symbolic link, and then beside each path that it leads to."""
+        if not (os.path.islink(self.path) and os.path.exists(self.path)):
+            return super().tables()
+        behind = os.path.join(os.path.dirname(self.path), os.readlink(self.path))
+        return super().tables() + LocalPath(behind).tables()
+
+    def modified(self) -> float:
+        with os_errors(self.name):
+            return os.stat(self.path).st_mtime
+
     def create(self) -> AbstractContextManager[BinaryIO]:
         return atomic.replacing(self.path, self.name)
 

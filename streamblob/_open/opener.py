@@ -2,69 +2,108 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from itertools import islice
+from functools import partial
 from typing import NamedTuple
 
 from .._catalog import Catalog, Shard
-from .._formats import folders, index, registry
+from .._formats import folders, index
 from .._io.base import Location
 from .._meter import Meter
 from .._workers import in_worker, map_in_workers
-from ..errors import FormatError, MissingShardError, some_of
+from ..errors import FormatError, MissingShardError, printable, some_of
 from .parsing import Parsed, parse_file, read_small
+from .resolver import ModelFolder, Preferences, folder_at, is_json, two_models
 
 # Parsing holds the GIL, so more threads pay only where they wait on a network.
 _LOCAL_WORKERS, _REMOTE_WORKERS = 4, 16
 
 
+class Rival(NamedTuple):
+    """Another checkpoint with a claim to a folder, and the error if it is not a copy of the chosen one."""
+
+    locations: list[Location]
+    error: FormatError
+
+
 class Opened(NamedTuple):
-    """`beside` finds a name in the folder that was opened, or in that of the first file."""
+    """One checkpoint.
+
+    Attributes:
+        beside: finds a name in the folder that was opened, or in that of the first file.
+        folders: the sources that were folders.
+        passed_over: their other files of tensors.
+    """
 
     files: list[Parsed]
     catalog: Catalog
     beside: Callable[[str], Location]
+    folders: Sequence[ModelFolder] = ()
+    passed_over: Sequence[Location] = ()
+    rivals: Sequence[Rival] = ()
+
+
+class _Resolved(NamedTuple):
+    """The files, their index, and whether the caller left it to us to name them."""
+
+    locations: list[Location]
+    listed: index.Index | None
+    implied: bool
+    rivals: list[Rival]
 
 
 def _workers_for(locations: Sequence[Location]) -> int:
     return _REMOTE_WORKERS if any(location.remote for location in locations) else _LOCAL_WORKERS
 
 
-def _is_json(location: Location) -> bool:
-    return location.basename.lower().endswith(".json")
+def _resolve(sources: Sequence[Location], found: Sequence[ModelFolder | None]) -> _Resolved:
+    locations: list[Location] = []
+    rivals = []
+    for source, folder in zip(sources, found, strict=True):
+        if folder is None:
+            locations.append(source)
+            continue
+        names, rival = folder.choose()
+        locations += map(source.child, names)
+        if rival:
+            error = two_models(source.name, names, [*rival], folder.owner)
+            rivals.append(Rival([source.child(name) for name in rival], error))
+    for location in locations:
+        if is_json(location) and not location.is_stream:
+            if len(locations) > 1:
+                raise FormatError(f"{location.name}: an index must be loaded by itself, not in a list")
+            if listed := index.decode(read_small(location), location.name):
+                return _Resolved([location.sibling(shard) for shard in listed.shards], listed, True, rivals)
+    return _Resolved(locations, None, any(found) and len(locations) > 1, rivals)
 
 
-def _names_in(source: Location) -> list[str] | None:
-    """The files in a folder; None for a file. A server that lists none is asked for the usual names."""
-    if source.lists_fully:
-        return source.listing()
-    if registry.by_suffix(source.basename) or _is_json(source) or (names := source.listing()) is None:
-        return None
-    if not any(map(registry.by_suffix, names)):
-        names += islice((name for name in folders.STANDARD_NAMES if source.child(name).exists()), 1)
-    # Without a final slash it may be a file's own page, or a file that is missing or forbidden.
-    if source.basename and not any(registry.by_suffix(name.removesuffix(index.SUFFIX)) for name in names):
-        return None
-    return names or None
+def _passed_over(found: Sequence[ModelFolder], files: Sequence[Parsed]) -> list[Location]:
+    used = {parsed.location.name for parsed in files}
+    everything = (
+        folder.location.child(name) for folder in found for name in folders.checkpoint_files(folder.names)
+    )
+    return [location for location in everything if location.name not in used]
 
 
 class Opener:
     """Opens one checkpoint. Every file that it opens is closed by `resources`."""
 
     def __init__(
-        self, resources: ExitStack, format_name: str | None, *, verify: bool, rebuild: bool = False
+        self, resources: ExitStack, wanted: Preferences, *, verify: bool, rebuild: bool = False
     ) -> None:
-        self._rebuild = rebuild
         self._resources = resources
-        self._format_name = format_name
+        self._wanted = wanted
         self._verify = verify
+        self._rebuild = rebuild
 
     async def open(self, sources: Sequence[Location], meter: Meter) -> Opened:
         name = sources[0].name if len(sources) == 1 else f"{sources[0].name} and {len(sources) - 1} more"
         with meter.clock() as clock:
-            listings = await map_in_workers(_names_in, sources, _workers_for(sources))
-            locations, listed, implied = await in_worker(self._resolve, sources, listings)
+            look = partial(folder_at, wanted=self._wanted)
+            found = await map_in_workers(look, sources, _workers_for(sources))
+            locations, listed, implied, rivals = await in_worker(_resolve, sources, found)
             files = await self._parse_all(locations, name, listed, implied)
             if (parts := files[0].shard.manifest.siblings) and len(files) == 1:
                 first = files[0]
@@ -73,27 +112,9 @@ class Opener:
                 files.sort(key=lambda parsed: parsed.location.basename)
             catalog = await in_worker(self._join, files, name, listed)
             clock.lap("open")
-        return Opened(files, catalog, sources[0].sibling if listings[0] is None else sources[0].child)
-
-    def _resolve(
-        self, sources: Sequence[Location], listings: Sequence[list[str] | None]
-    ) -> tuple[list[Location], index.Index | None, bool]:
-        """The files, their index, and whether the caller left it to us to name them."""
-        locations: list[Location] = []
-        implied = False
-        for source, names in zip(sources, listings, strict=True):
-            if names is None:
-                locations.append(source)
-            else:
-                locations += map(source.child, folders.choose(names, source.name, self._format_name))
-                implied = True
-        for location in locations:
-            if _is_json(location) and not location.is_stream:
-                if len(locations) > 1:
-                    raise FormatError(f"{location.name}: an index must be loaded by itself, not in a list")
-                if listed := index.decode(read_small(location), location.name):
-                    return [location.sibling(shard) for shard in listed.shards], listed, True
-        return locations, None, implied and len(locations) > 1
+        beside = sources[0].child if found[0] else sources[0].sibling
+        in_folders = [folder for folder in found if folder]
+        return Opened(files, catalog, beside, in_folders, _passed_over(in_folders, files), rivals)
 
     async def _parse_all(
         self, locations: list[Location], name: str, listed: index.Index | None, implied: bool
@@ -106,7 +127,9 @@ class Opener:
                     return None
                 raise
             self._resources.callback(file.close)
-            return parse_file(location, file, self._format_name, verify=self._verify, rebuild=self._rebuild)
+            return parse_file(
+                location, file, self._wanted.format_name, verify=self._verify, rebuild=self._rebuild
+            )
 
         results = await map_in_workers(parse, locations, _workers_for(locations))
         files = [parsed for parsed in results if parsed]
@@ -139,9 +162,17 @@ class Opener:
         held = {
             name: {entry.info.name for entry in shard.manifest.entries} for name, shard in by_name.items()
         }
-        for tensor, home in listed.weight_map.items():
-            if tensor not in held[home] and tensor not in by_name[home].manifest.unreadable:
-                raise FormatError(
-                    f"{by_name[home].file.name}: lacks {tensor!r}, which the index places there"
-                )
+        misplaced = {
+            tensor: home
+            for tensor, home in listed.weight_map.items()
+            if tensor not in held[home] and tensor not in by_name[home].manifest.unreadable
+        }
+        if misplaced and listed.save_id:
+            tensor, home = next(iter(misplaced.items()))
+            raise FormatError(f"{by_name[home].file.name}: lacks {tensor!r}, which the index places there")
+        # transformers goes by the shards, and uses an index only for their names.
+        if absent := [tensor for tensor in misplaced if not any(tensor in each for each in held.values())]:
+            lacking = by_name[misplaced[absent[0]]].file.name
+            message = f"{lacking}: the index lists {some_of(absent)}, which no shard holds"
+            warnings.warn(printable(message), stacklevel=1)
         return {tensor: by_name[home] for tensor, home in listed.weight_map.items() if tensor in held[home]}

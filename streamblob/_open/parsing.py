@@ -89,8 +89,10 @@ def adopt_table(manifest: Manifest, blocks: table.Table) -> None:
 
 
 def _table_beside(location: Location, file: File) -> table.Table | None:
-    if (kept_at := location.table()) is None:
-        return None
+    return next(filter(None, (_table_at(kept_at, location, file) for kept_at in location.tables())), None)
+
+
+def _table_at(kept_at: Location, location: Location, file: File) -> table.Table | None:
     try:
         with closing(kept_at.open()) as kept:
             # Some web servers answer every path: with this very file, or with a page.

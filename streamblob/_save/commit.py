@@ -41,11 +41,14 @@ def new_file(location: Location, written: Format) -> Iterator[BinaryIO]:
 class FolderSave:
     """One save into a folder. Its shards are invisible until `commit` replaces the index."""
 
-    def __init__(self, folder: Location, written: Format, save_id: str) -> None:
+    def __init__(
+        self, folder: Location, written: Format, save_id: str, stem: str = folders.DEFAULT_STEM
+    ) -> None:
         self.folder = folder
         self.save_id = save_id
         self._written = written
-        self._index = folder.child(folders.index_name(written))
+        self._stem = stem
+        self._index = folder.child(folders.index_name(written, stem))
 
     def shard(self, number: int, count: int) -> Location:
         return self.folder.child(folders.shard_name(self._written, number, count, self.save_id))
@@ -54,7 +57,7 @@ class FolderSave:
     def running(self) -> Iterator[None]:
         """Clears what dead saves left, and what this one wrote unless it commits."""
         with self.folder.claim(self.save_id):
-            if ahead := folders.shadows(self.folder.listing() or [], self._written):
+            if ahead := folders.shadows(self.folder.listing() or [], self._written, self._stem):
                 raise FormatError(
                     f"{self.folder.name} holds {some_of(ahead)}, which loads would prefer to this save;"
                     " save in that format, or to another folder"
@@ -84,7 +87,7 @@ class FolderSave:
         with self._index.create() as file:
             file.write(_encoded(listed))
         # transformers would prefer an unsharded file of the standard name to the new index.
-        replaced = {*before, folders.unsharded_name(self._written)}
+        replaced = {*before, folders.unsharded_name(self._written, self._stem)}
         with suppress(SourceError, FileNotFoundError):  # It is saved; the next save clears what is left.
             self._sweep({name for name in replaced if self._written in registry.by_suffix(name)})
         return self._index.name

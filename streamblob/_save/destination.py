@@ -57,6 +57,7 @@ class Destination:
     format: Format
     writer: type[Writer]
     is_folder: bool
+    stem = folders.DEFAULT_STEM
 
     def __init__(
         self,
@@ -146,7 +147,7 @@ class Destination:
         if not self.is_folder:
             await self.write_file(self.location, files[0], fill, caller, meter)
             return [self.location.name]
-        save = FolderSave(self.location, self.format, files[0].save_id)
+        save = FolderSave(self.location, self.format, files[0].save_id, self.stem)
         shards = [save.shard(number, len(files)) for number in range(len(files))]
         weight_map = {
             name: shard.basename

@@ -8,7 +8,7 @@ import math
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -57,9 +57,14 @@ def _plain(value: Any) -> Any:
     return value if value is None or isinstance(value, str) else repr(value)
 
 
+def say_passed_over(names: Sequence[str], remark: str = "", *, aside: bool = False) -> None:
+    for name in names:
+        say(f"Passed over{remark}: {name}", aside=aside)
+
+
 def report_json(report: sb.Report) -> dict[str, Any]:
     fields = dataclasses.asdict(report)
-    del fields["missing"], fields["unexpected"]
+    del fields["missing"], fields["unexpected"], fields["step"]
     return {"ok": True, **fields}
 
 

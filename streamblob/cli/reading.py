@@ -9,7 +9,16 @@ import typer
 import streamblob as sb
 
 from . import options
-from .output import counted, exit_on_error, print_json, progress_bar, report_json, say, speed_text
+from .output import (
+    counted,
+    exit_on_error,
+    print_json,
+    progress_bar,
+    report_json,
+    say,
+    say_passed_over,
+    speed_text,
+)
 
 
 def load(
@@ -49,6 +58,7 @@ def load(
         cause = "checking is off" if verify == "off" else "no checksums; `streamblob seal` adds them"
         outcome = "verified" if report.verified else f"NOT verified ({cause})"
         speed = speed_text(report.bytes_delivered, report.seconds)
+        say_passed_over(report.passed_over)
         say(f"Loaded {counted(count, 'tensor')} to {device}: {speed}, {outcome}")
 
 
@@ -80,4 +90,5 @@ def verify(
         if as_json:
             print_json(report_json(report))
         else:
+            say_passed_over(report.passed_over, " (checked if it has checksums)")
             say(f"OK: verified {speed_text(report.bytes_read, report.seconds)}")

@@ -9,7 +9,16 @@ import typer
 import streamblob as sb
 
 from . import options
-from .output import counted, exit_on_error, print_json, progress_bar, report_json, say, speed_text
+from .output import (
+    counted,
+    exit_on_error,
+    print_json,
+    progress_bar,
+    report_json,
+    say,
+    say_passed_over,
+    speed_text,
+)
 
 
 def seal(
@@ -40,6 +49,7 @@ def seal(
         if as_json:
             print_json(report_json(report))
             return
+        say_passed_over(report.passed_over, " (checked if it has checksums)")
         for table in report.written:
             say(f"Wrote {table}")
         done = "Sealed" if report.written else "Has checksums already, and they pass:"
@@ -84,6 +94,7 @@ def convert(
         if as_json:
             print_json(report_json(report), aside=aside)
             return
+        say_passed_over(report.passed_over, aside=aside)
         wrote = report.written[0] if len(report.written) == 1 else counted(len(report.written), "file")
         outcome = "verified" if report.verified else "NOT verified"
         say(

@@ -90,10 +90,20 @@ def test_a_folder_of_symlinks_as_in_the_hubs_cache(sharded, tmp_path):
     assert_same(sb.sync.load(snapshot), tensors)
 
 
-def test_an_index_that_disagrees_with_its_shards(sharded):
-    folder, _ = sharded
+def test_a_tensor_that_an_index_lists_and_no_shard_holds_is_a_warning(sharded):
+    folder, tensors = sharded
     index = json.loads((folder / INDEX).read_text())
-    index["weight_map"]["layer.0"] = "model-00002-of-00003.safetensors"
+    index["weight_map"] |= dict.fromkeys(["layer.0", "draft"], "model-00002-of-00003.safetensors")
+    (folder / INDEX).write_text(json.dumps(index))
+    with pytest.warns(UserWarning, match="lists 'draft', which no shard holds"):
+        assert_same(sb.sync.load(folder), tensors)
+
+
+def test_an_index_of_ours_must_agree_with_its_shards(tmp_path):
+    folder = tmp_path
+    sb.sync.save(folder, random_tensors(), max_shard_size=4500)
+    index = json.loads((folder / INDEX).read_text())
+    index["weight_map"]["layer.0"] = index["weight_map"]["layer.5"]
     (folder / INDEX).write_text(json.dumps(index))
     with pytest.raises(sb.FormatError, match=r"lacks 'layer\.0'"):
         sb.sync.load(folder)
