@@ -16,6 +16,7 @@ from ._api.creating import Writer as _Writer
 from ._api.jobs import awaited as _awaited
 from ._api.weights import Weights
 from ._report import Report
+from ._series.series import Series as _Series
 from ._tensors.blob import TensorBlob
 from ._tensors.dist import DistTensorView
 from ._tensors.info import TensorInfo
@@ -43,6 +44,7 @@ stream = _streaming.consumed_by(_streaming.Stream, _streaming.stream)
 open = Checkpoint
 save = _awaited(_saving.save)
 create = _Writer
+series = _Series
 snapshot = _awaited(_snapshots.snapshot)
 convert = _awaited(_converting.convert)
 verify = _awaited(_verifying.verify)
@@ -75,6 +77,7 @@ __all__ = [
     "register_serializer",
     "save",
     "seal",
+    "series",
     "snapshot",
     "stream",
     "sync",

@@ -11,6 +11,7 @@ from ._api.background import start_save
 from ._api.checkpoint import BlockingCheckpoint as Checkpoint
 from ._api.creating import BlockingWriter as _Writer
 from ._api.jobs import blocking as _blocking
+from ._series.series import BlockingSeries as _Series
 
 load = _blocking(_loading.load)
 load_into = _blocking(_loading.load_into)
@@ -18,6 +19,7 @@ stream = _streaming.consumed_by(_streaming.BlockingStream, _streaming.stream)
 open = Checkpoint
 save = _blocking(_saving.save)
 create = _Writer
+series = _Series
 snapshot = _blocking(_snapshots.snapshot)
 convert = _blocking(_converting.convert)
 verify = _blocking(_verifying.verify)
@@ -32,6 +34,7 @@ __all__ = [
     "open",
     "save",
     "seal",
+    "series",
     "snapshot",
     "start_save",
     "stream",

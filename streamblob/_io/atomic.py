@@ -165,7 +165,7 @@ def _locked(path: str) -> Iterator[int]:
             yield descriptor
     finally:
         if owner.is_here:
-            with suppress(FileNotFoundError):
+            with suppress(OSError):  # The next save clears it.
                 os.unlink(path)
         os.close(descriptor)
 

@@ -87,9 +87,15 @@ class FolderSave:
         with self._index.create() as file:
             file.write(_encoded(listed))
         # transformers would prefer an unsharded file of the standard name to the new index.
-        replaced = {*before, folders.unsharded_name(self._written, self._stem)}
+        unsharded = folders.unsharded_name(self._written, self._stem)
+        replaced = {*before, unsharded}
         with suppress(SourceError, FileNotFoundError):  # It is saved; the next save clears what is left.
             self._sweep({name for name in replaced if self._written in registry.by_suffix(name)})
+        if unsharded in present and unsharded in (self.folder.listing() or []):
+            raise SourceError(
+                f"{self.folder.name}: the new shards are saved, but loads will prefer the old {unsharded!r},"
+                " which is in another index or could not be removed. Remove it"
+            )
         return self._index.name
 
     def _sweep(self, replaced: set[str] | None = None, *, others: bool = True) -> None:

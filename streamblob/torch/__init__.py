@@ -11,12 +11,15 @@ from .serialization import load, save
 
 if TYPE_CHECKING:
     from .distributed import StorageReader, StorageWriter
+    from .distributed_series import Series as series
 
-__all__ = ["StorageReader", "StorageWriter", "from_pretrained", "load", "load_module", "save"]
+__all__ = ["StorageReader", "StorageWriter", "from_pretrained", "load", "load_module", "save", "series"]
 
 
 def __getattr__(name: str) -> Any:
     # torch.distributed.checkpoint takes a second to import, and some builds of torch lack it.
     if name in ("StorageReader", "StorageWriter"):
         return getattr(importlib.import_module(".distributed", __name__), name)
+    if name == "series":
+        return importlib.import_module(".distributed_series", __name__).Series
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -66,12 +66,12 @@ def test_the_server_keeps_its_weights_when_the_new_ones_are_bad(server, tmp_path
 
 def test_training_that_stops_and_resumes_equals_training_that_does_not(tmp_path, capsys):
     train = runpy.run_path(EXAMPLES / "train_with_checkpoints.py")["train"]
-    train(tmp_path / "stopped.sblob", 15)
-    resumed = train(tmp_path / "stopped.sblob", 30)
+    train(tmp_path / "stopped", 15)
+    resumed = train(tmp_path / "stopped", 30)
     assert [line[:7] for line in capsys.readouterr().out.splitlines()] == [
         f"step {step}" for step in (10, 15, 20, 30)
     ]
-    assert_same(resumed.state_dict(), train(tmp_path / "unbroken.sblob", 30).state_dict())
+    assert_same(resumed.state_dict(), train(tmp_path / "unbroken", 30).state_dict())
 
 
 CAPPED_PASS = """

@@ -1,0 +1,78 @@
+"""A file that another library writes, under the commit of `save`. Only adapters use this."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable
+from typing import TYPE_CHECKING, BinaryIO
+
+from .._cancellation import check_cancelled
+from .._io.locate import locate
+from .._meter import Meter
+from .._report import Report
+from .._workers import in_worker
+from .jobs import Job
+from .sources import StorageOptions, Target
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+_STEP_BYTES = 4 << 20
+
+
+class _Counted(io.RawIOBase):
+    """Keeps the first error of its file, which a writer in C++ would replace with one of its own."""
+
+    def __init__(self, file: BinaryIO, meter: Meter) -> None:
+        self.failure: BaseException | None = None
+        self._file = file
+        self._meter = meter
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: ReadableBuffer) -> int:
+        view = memoryview(data).cast("B")
+        try:
+            for start in range(0, 0 if self.failure else len(view), _STEP_BYTES):
+                check_cancelled()
+                self._file.write(view[start : start + _STEP_BYTES])
+        except BaseException as error:
+            self.failure = error
+            raise
+        self._meter.bytes_delivered += len(view)
+        return len(view)
+
+
+def written_by(
+    write: Callable[[io.RawIOBase], object], target: Target, storage_options: StorageOptions
+) -> Job[Report]:
+    """`write` runs on another thread, and writes from front to back."""
+    location, meter = locate(target, storage_options), Meter()
+
+    def commit() -> Report:
+        with location.create() as file:
+            counted = _Counted(file, meter)
+            try:
+                write(counted)
+            finally:
+                if counted.failure:
+                    raise counted.failure from None
+            file.flush()
+            check_cancelled()
+            if outdated := location.table():
+                outdated.remove()
+        return meter.report(written=[location.name])
+
+    return Job(lambda: in_worker(commit), meter, target=location)
+
+
+def removal(target: Target, storage_options: StorageOptions) -> Job[None]:
+    """Of a file and the table beside it."""
+    location = locate(target, storage_options)
+
+    def remove() -> None:
+        for each in filter(None, (location, location.table())):
+            each.remove()
+
+    return Job(lambda: in_worker(remove), target=location)

@@ -1,0 +1,75 @@
+"""A call of several jobs: a generator that yields each, and is sent its result or thrown its error.
+
+Its own code runs on the caller's thread, where jobs must be defined.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, ParamSpec, TypeVar
+
+from .._workers import in_worker
+from .jobs import Job, described_as
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+Plan = Generator[Job[Any], Any, T]
+
+
+def outcome_of(job: Job[T]) -> Plan[T]:
+    outcome: T = yield job
+    return outcome
+
+
+def off_the_loop(function: Callable[..., T], *args: Any) -> Plan[T]:
+    return outcome_of(Job(lambda: in_worker(function, *args)))
+
+
+async def follow(plan: Plan[T]) -> T:
+    try:
+        job = next(plan)
+        while True:
+            try:
+                outcome = await job.run()
+            except BaseException as error:
+                job = plan.throw(error)
+            else:
+                job = plan.send(outcome)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+
+
+def follow_blocking(plan: Plan[T]) -> T:
+    try:
+        job = next(plan)
+        while True:
+            try:
+                outcome = job.run_blocking()
+            except BaseException as error:
+                job = plan.throw(error)
+            else:
+                job = plan.send(outcome)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+
+
+def awaited_plan(define: Callable[P, Plan[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    async def twin(*args: P.args, **options: P.kwargs) -> T:
+        return await follow(define(*args, **options))
+
+    return described_as(twin, define, _result_type(define))
+
+
+def blocking_plan(define: Callable[P, Plan[T]]) -> Callable[P, T]:
+    def twin(*args: P.args, **options: P.kwargs) -> T:
+        return follow_blocking(define(*args, **options))
+
+    return described_as(twin, define, _result_type(define))
+
+
+def _result_type(define: Callable[..., Any]) -> str:
+    return str(inspect.signature(define).return_annotation).removeprefix("Plan[").removesuffix("]")

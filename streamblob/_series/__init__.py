@@ -1,0 +1,1 @@
+"""Numbered checkpoints: commit, retention and resume. docs/training.md specifies what is stored."""

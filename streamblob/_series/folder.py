@@ -1,0 +1,123 @@
+"""A series' folder: reading its newest record, adding the next, and clearing what neither lists.
+
+A commit creates the record with the next number, which fails if it exists. So no lock is needed, and a
+killed writer holds up nobody.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import NamedTuple
+
+from .._formats import folders, registry
+from .._io.atomic import is_leaving
+from .._io.base import Location
+from .._io.stalls import pause
+from .._open.parsing import read_small
+from ..errors import ChecksumError, FormatError, SourceError, printable, some_of
+from . import records
+from .records import Record
+
+_COMMIT_ATTEMPTS = 100
+_RETRY_SECONDS = 0.05
+
+_log = logging.getLogger("streamblob")
+
+
+class Listing(NamedTuple):
+    """The numbers of the records, descending, and the names of all steps' data, committed or not."""
+
+    numbers: list[int]
+    saved: set[str]
+
+
+class SeriesFolder:
+    """Every method blocks."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+
+    def listing(self) -> Listing:
+        names = [*(self.location.listing() or ()), *self.location.folders()]
+        numbers = (number for number in map(records.record_number, names) if number is not None)
+        return Listing(sorted(numbers, reverse=True), {n for n in names if records.serial_of(n) is not None})
+
+    def read(self) -> Record:
+        listing = self.listing()
+        while True:
+            try:
+                return self._newest_intact(listing)
+            except FileNotFoundError:
+                # A writer has replaced it since.
+                if listing == (listing := self.listing()):
+                    raise
+
+    def _newest_intact(self, listing: Listing) -> Record:
+        if not listing.numbers:
+            # A record is written before any data, so these are no leftovers.
+            if listing.saved and not self.listing().numbers:
+                raise FormatError(
+                    f"{self.location.name} holds {some_of(sorted(listing.saved), 3)} but no series-*.txt,"
+                    " which says what is committed. Copy that too, or load a step by its path"
+                )
+            return self.read() if listing.saved else Record()
+        damage: list[ChecksumError] = []
+        for number in listing.numbers:
+            location = self._record(number)
+            try:
+                record = records.decode(read_small(location), listing.numbers[0], location.name)
+            except ChecksumError as error:
+                damage.append(error)
+                continue
+            if damage and not record.steps:
+                break
+            for each in damage:
+                _log.warning("%s; going by %s, which lacks the latest change", each, printable(location.name))
+            return record
+        raise damage[0]
+
+    def _record(self, number: int) -> Location:
+        return self.location.child(records.record_name(number))
+
+    def change(self, changed: Callable[[Record], Record | None]) -> Record:
+        """Commit what `changed` makes of the newest record, until it answers None: nothing is left to do."""
+        for _ in range(_COMMIT_ATTEMPTS):
+            # Reading again shows a commit whose answer was lost, and one under a number long since cleared.
+            if (following := changed(record := self.read())) is None:
+                return record
+            # Before the write, to make room for it on a full disk.
+            for number in self.listing().numbers:
+                if number < record.number and self._is_intact(record.number):
+                    self._record(number).remove()
+            if not self._record(record.number + 1).create_new(following.encode()):
+                pause(_RETRY_SECONDS)
+        raise SourceError(f"{self.location.name}: others keep changing the series, or its listing is stale")
+
+    def _is_intact(self, number: int) -> bool:
+        with suppress(ChecksumError, FileNotFoundError):
+            return bool(records.decode(read_small(self._record(number)), number, ""))
+        return False
+
+    def sweep(self, record: Record, also: Collection[str] = ()) -> None:
+        """Remove the data that can never be listed again. What cannot be removed waits for the next sweep."""
+        try:
+            listed = {each.name for each in record.steps}
+            for name in sorted(self.listing().saved - listed):
+                if name in also or (records.serial_of(name) or 0) <= record.serial:
+                    self._remove(name)
+        except (SourceError, FileNotFoundError) as error:
+            _log.warning("could not clear what the series no longer needs: %s", error)
+
+    def _remove(self, name: str) -> None:
+        saved = self.location.child(name)
+        if name.endswith(records.FILE_SUFFIX):
+            saved.remove()
+            return
+        index = folders.index_name(registry.by_name(records.FORMAT))
+        # The index first, so that a reader never takes the rest for a whole checkpoint.
+        for each in sorted(saved.listing() or (), key=lambda each: each != index):
+            if each == index or folders.save_id_of(each) or is_leaving(each):
+                saved.child(each).remove()
+        saved.remove_empty_folder()

@@ -1,0 +1,94 @@
+"""The saves of a run that are still being written, and the snapshots that they hold."""
+
+from __future__ import annotations
+
+from collections import deque
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from .._api.jobs import Job
+from .._api.plans import Plan, off_the_loop
+from .._api.save_queue import SaveQueue
+from .._cancellation import POLL_SECONDS, check_cancelled
+from .._tuning import Tuning
+from .snapshot import Snapshot
+
+_MAX_SNAPSHOTS = 2
+
+
+class _Queued(NamedTuple):
+    name: str
+    snapshot: Snapshot | None
+    future: Future[Any]
+
+
+class Pending:
+    """Holds at most two snapshots, and keeps each failure until it has been raised."""
+
+    def __init__(self, tuning: Tuning | None, queue: SaveQueue | None = None) -> None:
+        self._queue = queue or SaveQueue()
+        self._tuning = tuning
+        self._queued: deque[_Queued] = deque()
+        self._spare: list[Snapshot] = []
+        self._failures: list[BaseException] = []
+
+    def __contains__(self, name: str) -> bool:
+        return any(each.name == name for each in self._queued)
+
+    def wait(self) -> Plan[None]:
+        while self._collect():
+            yield from off_the_loop(_wait_for, self._queued[0].future)
+
+    def room(self) -> Plan[Snapshot]:
+        """The snapshot for the next save. A second is made only if the first is still being written."""
+        while sum(each.snapshot is not None for each in self._collect()) >= _MAX_SNAPSHOTS:
+            yield from off_the_loop(_wait_for, self._queued[0].future)
+        return self._spare.pop() if self._spare else Snapshot(self._tuning)
+
+    def add(self, name: str, job: Job[Any], snapshot: Snapshot) -> None:
+        self._queued.append(_Queued(name, snapshot, self._queue.submit(job, name)))
+
+    def add_unless_failed(self, name: str, job: Job[Any]) -> None:
+        """Queue work that is right only if the saves before it succeed, as removing what they outdate is."""
+        before = [each.future for each in self._queued]
+        has_failed = bool(self._failures)
+
+        async def work() -> None:
+            if not has_failed and not any(future.exception() for future in before):
+                await job.work()
+
+        self._queued.append(_Queued(name, None, self._queue.submit(Job(work, target=job.target), name)))
+
+    def free_memory(self) -> None:
+        self._spare.clear()
+
+    def forget_failures(self) -> None:
+        self._failures = []
+
+    def raise_failure(self) -> None:
+        """Raise, once, what went wrong in the background."""
+        self._collect()
+        failures, self._failures = self._failures, []
+        for later in failures[1:]:
+            failures[0].add_note(f"The next save failed too: {later}")
+        if failures:
+            raise failures[0]
+
+    def _collect(self) -> deque[_Queued]:
+        """Take note of what has ended; return the rest."""
+        while self._queued and self._queued[0].future.done():
+            name, snapshot, future = self._queued.popleft()
+            if snapshot:
+                self._spare.append(snapshot)
+            if error := future.exception():
+                error.add_note(f"This happened in the background, to {name}.")
+                self._failures.append(error)
+        return self._queued
+
+
+def _wait_for(future: Future[Any]) -> None:
+    while not future.done():
+        check_cancelled()
+        with suppress(TimeoutError):
+            future.exception(POLL_SECONDS)

@@ -1,0 +1,115 @@
+"""The names in a series' folder, and the record that lists its steps."""
+
+from __future__ import annotations
+
+import json
+import re
+import secrets
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from zlib_ng.zlib_ng import crc32
+
+from ..errors import ChecksumError, FormatError
+
+VERSION = 1
+MAX_STEP = 2**53
+FORMAT = "sblob"
+FILE_SUFFIX = ".sblob"
+
+_RECORD_NAME = re.compile(r"series-([0-9]{8}|[1-9][0-9]{8,17})\.txt")
+_STEP_NAME = re.compile(r"step-[0-9]{8,16}-([0-9]{1,18})-[0-9a-f]{8}(\.sblob)?")
+_COPY = re.compile(rb"([0-9a-f]{8}) (\{.*\})")
+# Two line feeds, so that no one flipped bit joins the copies.
+_BETWEEN_COPIES = b"\n\n"
+
+Metric = int | float | str | None
+
+
+class Step(NamedTuple):
+    """A committed checkpoint.
+
+    Attributes:
+        name: of its file or folder. It is never used twice.
+        time: when its snapshot was taken, in seconds since 1970.
+        nan: whether it holds a NaN.
+    """
+
+    step: int
+    name: str
+    time: float
+    metrics: Mapping[str, Metric]
+    nan: bool
+
+
+class Record(NamedTuple):
+    """A series as one commit left it.
+
+    Attributes:
+        number: the highest that a record in the folder has; -1 if there is none.
+        serial: no save with this serial or a lower one can commit any more.
+        steps: ascending.
+    """
+
+    number: int = -1
+    serial: int = 0
+    steps: tuple[Step, ...] = ()
+
+    def lists(self, name: str) -> bool:
+        return any(each.name == name for each in self.steps)
+
+    def encode(self) -> bytes:
+        steps = [each._asdict() for each in self.steps]
+        text = json.dumps({"version": VERSION, "serial": self.serial, "steps": steps}).encode()
+        return (b"%08x %s" % (crc32(text), text) + _BETWEEN_COPIES) * 2
+
+
+def decode(data: bytes, number: int, name: str) -> Record:
+    """Raises `ChecksumError` if neither copy is intact."""
+    for line in data.splitlines():
+        if (copy := _COPY.match(line)) and int(copy[1], 16) == crc32(copy[2]):
+            try:
+                return _record(json.loads(copy[2]), number)
+            except (ValueError, RecursionError) as error:
+                raise FormatError(f"{name}: {error}") from error
+    raise ChecksumError(f"{name}: this list of steps is damaged", file=name, byte_range=(0, len(data)))
+
+
+def _record(document: Any, number: int) -> Record:
+    if document.get("version") != VERSION:
+        raise ValueError(f"a series of version {document.get('version')!r} needs a newer streamblob")
+    match document:
+        case {"serial": int(serial), "steps": list(steps)}:
+            return Record(number, serial, tuple(sorted(map(_step, steps), key=lambda each: each.step)))
+    raise ValueError("it is not a list of steps")
+
+
+def _step(entry: Any) -> Step:
+    match entry:
+        case {
+            "step": int(step),
+            "name": str(name),
+            "time": int() | float(),
+            "metrics": dict(),
+            "nan": bool(),
+        }:
+            if serial_of(name) is not None:
+                return Step(step, name, entry["time"], entry["metrics"], entry["nan"])
+    raise ValueError("it lists a step that is malformed, or is not inside its folder")
+
+
+def record_name(number: int) -> str:
+    return f"series-{number:08}.txt"
+
+
+def record_number(name: str) -> int | None:
+    return int(match[1]) if (match := _RECORD_NAME.fullmatch(name)) else None
+
+
+def new_step_name(step: int, serial: int, suffix: str) -> str:
+    return f"step-{step:08}-{serial}-{secrets.token_hex(4)}{suffix}"
+
+
+def serial_of(name: str) -> int | None:
+    """The serial of the save that wrote this file or folder, if a series did."""
+    return int(match[1]) if (match := _STEP_NAME.fullmatch(name)) else None

@@ -1,0 +1,47 @@
+"""Which steps a series keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from .records import Step
+
+KeepBest = tuple[str, Literal["min", "max"]]
+
+
+@dataclass(frozen=True)
+class Retention:
+    keep: int | None = None
+    keep_every: int | None = None
+    keep_best: KeepBest | None = None
+
+    def __post_init__(self) -> None:
+        for option, value in (("keep", self.keep), ("keep_every", self.keep_every)):
+            if value is not None and (type(value) is not int or value < 1):
+                raise ValueError(f"{option} must be a whole number from 1 up, not {value!r}")
+        match self.keep_best:
+            case None | (str(), "min" | "max"):
+                return
+        raise ValueError(f'keep_best must be a metric with "min" or "max", not {self.keep_best!r}')
+
+    def kept(self, steps: Sequence[Step]) -> set[int]:
+        """Of these ascending steps."""
+        if self == Retention():
+            return {each.step for each in steps}
+        kept = [*steps[-(self.keep or 1) :], *[each for each in steps if not each.nan][-1:]]
+        if self.keep_every:
+            kept += (each for each in steps if each.step % self.keep_every == 0)
+        return {each.step for each in kept} | self._best(steps)
+
+    def _best(self, steps: Sequence[Step]) -> set[int]:
+        if not self.keep_best:
+            return set()
+        metric, mode = self.keep_best
+        scores = {
+            each.step: score
+            for each in steps
+            if isinstance(score := each.metrics.get(metric), int | float) and score == score  # NaN is not.
+        }
+        return {(min if mode == "min" else max)(scores, key=scores.__getitem__)} if scores else set()

@@ -1,0 +1,174 @@
+"""`series`, in one process."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+from .._api import loading
+from .._api.in_memory import InMemory
+from .._api.jobs import Job
+from .._api.plans import Plan, awaited_plan, blocking_plan, follow, follow_blocking, off_the_loop, outcome_of
+from .._api.saving import save_to
+from .._api.sources import StorageOptions
+from .._api.verifying import verify
+from .._api.weights import Weights
+from .._io.locate import locate
+from .._report import Report
+from .._save.destination import Destination
+from .._save.values import Values
+from .._tensors.dtypes import numpy_dtype
+from .._tuning import Tuning
+from .._workers import in_worker
+from ..errors import FormatError, some_of
+from .base import SeriesBase, described
+from .nans import nan_values
+from .records import FILE_SUFFIX, FORMAT, Step
+from .retention import KeepBest, Retention
+from .snapshot import Snapshot
+
+
+class _Series(SeriesBase):
+    """Numbered checkpoints in a folder or under a URL: saved in the background, and resumed after a crash.
+
+    Leaving its `with` block waits for the saves. Only `save` and `delete` write anything. Without any of
+    the three `keep` options every step is kept; with one, so are the newest and the newest without a NaN.
+
+    Args:
+        keep: how many of the newest steps to keep.
+        keep_every: also keep the steps whose numbers are multiples of this.
+        keep_best: also keep the step with the best of a metric, as in `("loss", "min")`.
+        chunk_size: as for `streamblob.save`.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        keep: int | None = None,
+        keep_every: int | None = None,
+        keep_best: KeepBest | None = None,
+        chunk_size: int | str | None = None,
+        tuning: Tuning | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        super().__init__(folder, Retention(keep, keep_every, keep_best), tuning, storage_options)
+        self._chunk_size = chunk_size
+        self._any_step = self._destination(f"step{FILE_SUFFIX}")
+
+    def _destination(self, name: str) -> Destination:
+        return Destination(
+            locate(self._root + name, self._storage_options),
+            format_name=FORMAT,
+            chunk_size=self._chunk_size,
+            max_shard_size=None,
+            tuning=self._tuning,
+        )
+
+    def _save(self, step: int, values: Any, *, metrics: Mapping[str, Any] | None = None) -> Plan[None]:
+        """Copy the values to host memory, and save them in the background. They may change once this returns.
+
+        With two saves unfinished, it first waits for one.
+
+        Raises:
+            ValueError: this step or a later one is committed, and no earlier one was loaded since.
+            FormatError: a value cannot be saved.
+            StreamBlobError: an earlier save has failed. This one has not been started.
+        """
+        with self._one_save():
+            new = described(step, metrics)
+            snapshot = yield from self._room_for(new.step)
+            origin = InMemory(values, "off", self._tuning)
+            yield from off_the_loop(self._refuse_unsavable, origin.values)
+            in_numpy = all(numpy_dtype(item.info.dtype) is not None for item in origin.values.items)
+            copied = yield from snapshot.take(origin, "numpy" if in_numpy else "torch")
+            self._queue(new, Job(partial(self._write, new, snapshot, copied)), snapshot)
+
+    def _refuse_unsavable(self, values: Values) -> None:
+        if shares := [item.info.name for item in values.items if item.whole]:
+            raise FormatError(f"{some_of(shares)} is one rank's share; use streamblob.torch.series")
+        self._any_step.settle()
+        self._any_step.lay_out(values.items, values.tree, {})
+
+    async def _write(self, step: Step, snapshot: Snapshot, values: Any) -> None:
+        nans = await in_worker(lambda: snapshot.nan_tensors() + nan_values(values))
+        folder = self._folder()
+        name = await in_worker(self._commits.reserve, folder, step.step, FILE_SUFFIX)
+        step = step._replace(name=name, nan=bool(nans))
+        try:
+            await save_to(self._destination(name), values, self._metadata(step, nans), None).work()
+            await in_worker(self._commits.commit, folder, step)
+        except Exception:
+            await in_worker(self._commits.abandon, folder)
+            raise
+
+    def _load(self, step: int | None = None, **options: Any) -> Plan[Weights]:
+        """Load a step, by default the newest that is intact, with the options of `streamblob.load`.
+
+        `report.step` says which it was. Each damaged step that is passed over is logged. The next save
+        may have any higher number, and supersedes the steps from that number on.
+
+        Raises:
+            FileNotFoundError: there is no such step, or none at all.
+            ChecksumError: every step is damaged.
+            StreamBlobError: as for `streamblob.load`. Only damage leads to an earlier step.
+        """
+        yield from self._wait()
+        return (yield from self._resume(step, lambda found: self._load_step(found, options)))
+
+    def _load_into(self, targets: Mapping[Any, Any], step: int | None = None, **options: Any) -> Plan[Report]:
+        """As `load`, into memory that exists already, with the options of `streamblob.load_into`."""
+
+        def attempt(found: Step) -> Plan[Report]:
+            opening = self._opening(found)
+            yield from self._load_step(found, {"select": []})
+            # An earlier step might lack a target, and leave in it what a damaged one wrote.
+            if step is None and options.get("missing") == "ignore":
+                yield verify(**opening)
+            report = yield from outcome_of(loading.load_into(targets=targets, **{**opening, **options}))
+            return replace(report, step=found.step)
+
+        yield from self._wait()
+        return (yield from self._resume(step, attempt))
+
+
+class Series(_Series):
+    __doc__ = _Series.__doc__
+
+    save = awaited_plan(_Series._save)
+    wait = awaited_plan(_Series._wait)
+    steps = awaited_plan(_Series._steps)
+    path = awaited_plan(_Series._path)
+    metrics = awaited_plan(_Series._metrics)
+    delete = awaited_plan(_Series._delete)
+    load = awaited_plan(_Series._load)
+    load_into = awaited_plan(_Series._load_into)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, GeneratorExit):
+            await follow(self._close(error))
+
+
+class BlockingSeries(_Series):
+    __doc__ = _Series.__doc__
+
+    save = blocking_plan(_Series._save)
+    wait = blocking_plan(_Series._wait)
+    steps = blocking_plan(_Series._steps)
+    path = blocking_plan(_Series._path)
+    metrics = blocking_plan(_Series._metrics)
+    delete = blocking_plan(_Series._delete)
+    load = blocking_plan(_Series._load)
+    load_into = blocking_plan(_Series._load_into)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        follow_blocking(self._close(error))

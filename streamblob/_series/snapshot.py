@@ -1,0 +1,51 @@
+"""Host memory for a copy of a run's tensors, used again from step to step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._api.in_memory import InMemory
+from .._api.loading import Request, fill_from, load_from
+from .._api.plans import Plan, outcome_of
+from .._save.values import note_origin
+from .._tensors.info import TensorInfo
+from .._tensors.memory import memory_of
+from .._tensors.tree import Ref, map_leaves
+from .._tuning import Tuning
+from .nans import holds_nan
+
+
+class Snapshot:
+    """Its tensors are those of one framework, and pinned where their originals are on a GPU."""
+
+    def __init__(self, tuning: Tuning | None) -> None:
+        self._tuning = tuning
+        self._framework = ""
+        self._arrays: dict[TensorInfo, Any] = {}
+
+    def take(self, origin: InMemory, framework: str) -> Plan[Any]:
+        """Copy the values. What is returned holds them until the next `take`."""
+        values = origin.values
+        infos = [item.info for item in values.items]
+        # Dropped first, so that memory which no longer fits is free before more is allocated.
+        fits = set(infos) if framework == self._framework else set()
+        self._arrays = {info: array for info, array in self._arrays.items() if info in fits}
+        self._framework = framework
+        if reused := {info.name: array for info, array in self._arrays.items()}:
+            yield fill_from(origin, reused, "error", "error", list(reused), self._tuning, None)
+        if new := {info.name: info for info in infos if info not in self._arrays}:
+
+            def device(info: TensorInfo) -> str:
+                return "cpu" if values.memories[info.name].gpu is None else "pinned"
+
+            request = Request(device if values.gpus else "cpu", framework, list(new), None, self._tuning)
+            for name, array in (yield from outcome_of(load_from(origin, request, None))).items():
+                note_origin(array, new[name])
+                self._arrays[new[name]] = array
+        copies = {
+            name: self._arrays[info] for info, aliases, _ in values.items for name in (info.name, *aliases)
+        }
+        return map_leaves(values.tree, lambda _, leaf: copies[leaf.name] if isinstance(leaf, Ref) else leaf)
+
+    def nan_tensors(self) -> list[str]:
+        return [info.name for info, array in self._arrays.items() if holds_nan(memory_of(array))]

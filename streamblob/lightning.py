@@ -1,0 +1,102 @@
+"""A plugin for Lightning: `Trainer(plugins=[streamblob.lightning.CheckpointIO()])`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from . import UnverifiedError, sync
+from ._api.other_writers import removal, written_by
+from ._api.plans import follow_blocking
+from ._series.pending import Pending
+from .torch.snapshots import copied
+
+if TYPE_CHECKING:
+    from lightning.fabric.plugins import TorchCheckpointIO
+else:
+    try:
+        from lightning.fabric.plugins import TorchCheckpointIO
+    except ModuleNotFoundError:
+        from lightning_fabric.plugins import TorchCheckpointIO
+
+__all__ = ["CheckpointIO"]
+
+_Path = str | os.PathLike[str]
+
+
+class CheckpointIO(TorchCheckpointIO):
+    """Writes ordinary `.ckpt` files, all or nothing and in the background, and checks each that it loads.
+
+    A save that failed is raised by the next call, and the checkpoint that it would have outdated stays.
+
+    Args:
+        storage_options: for URLs, as for `streamblob.save`.
+    """
+
+    def __init__(self, *, storage_options: Mapping[str, Any] | None = None) -> None:
+        self._storage_options = storage_options
+        self._pending = Pending(None)
+        self._has_ended: bool = False
+        self._ended_at: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Some strategies pickle the trainer for each process.
+        return partial(type(self), storage_options=self._storage_options), ()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: _Path, storage_options: Any = None) -> None:
+        """Copy the checkpoint to host memory and return. Once training has ended, also wait for the file."""
+        options = storage_options or self._storage_options
+        if self._is_at_rest(checkpoint.get("global_step")):
+            self.wait()
+            written_by(partial(torch.save, checkpoint), path, options).run_blocking()
+            return
+        snapshot = follow_blocking(self._pending.room())
+        self._pending.raise_failure()
+        job = written_by(partial(torch.save, copied(checkpoint, snapshot)), path, options)
+        self._pending.add(os.fspath(path), job, snapshot)
+
+    def _is_at_rest(self, step: Any) -> bool:
+        """No hook tells a plugin that training has begun again; only the step's moving on does."""
+        if self._has_ended and self._ended_at is None:
+            self._ended_at = step
+        self._has_ended = self._has_ended and bool(step == self._ended_at)
+        return self._has_ended
+
+    def load_checkpoint(self, path: _Path, *args: Any, **options: Any) -> dict[str, Any]:
+        """Verify the file's checksums, and then load it as Lightning does."""
+        self.wait()
+        with suppress(UnverifiedError):  # An old file may have none.
+            sync.verify(path, storage_options=self._storage_options)
+        return super().load_checkpoint(os.fspath(path), *args, **options)
+
+    def remove_checkpoint(self, path: _Path) -> None:
+        """Remove a file, once the saves that were started before are committed."""
+        self._pending.raise_failure()
+        job = removal(path, self._storage_options)
+        self._pending.add_unless_failed(os.fspath(path), job)
+        if self._has_ended:
+            self.wait()
+
+    def wait(self) -> None:
+        """Return once every file is committed, or raise the error of one that failed."""
+        follow_blocking(self._pending.wait())
+        self._pending.raise_failure()
+
+    def teardown(self) -> None:
+        self._has_ended, self._ended_at = True, None
+        try:
+            self.wait()
+        finally:
+            self._pending.free_memory()
+
+
+# The pytorch_lightning package has copies of Lightning's classes.
+with suppress(ModuleNotFoundError):
+    import lightning_fabric.plugins
+
+    lightning_fabric.plugins.CheckpointIO.register(CheckpointIO)

@@ -1,0 +1,82 @@
+"""The Lightning plugin, and `format="torch"` beneath it."""
+
+import errno
+import os
+import pickle
+import random
+
+import pytest
+import torch
+
+import streamblob as sb
+import streamblob.torch
+from streamblob._io import atomic
+from tests.saving.support import assert_equal_trees
+from tests.series.support import killed_after
+from tests.support import flip_bit, offset_of
+
+
+def fill_the_disk(monkeypatch):
+    def full(file, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(atomic._EagerFile, "write", full)
+
+
+@pytest.fixture
+def lightning():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield pytest.importorskip("tests.series.lightning_run")
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_kills_end_where_an_unbroken_run_does(tmp_path, lightning):
+    lightning.fit(tmp_path / "killed", 2)
+    chance = random.Random(0)
+    for _ in range(8):
+        assert killed_after(
+            chance.uniform(0, 0.3), lambda begun: lightning.fit(tmp_path / "killed", 10**6, begun)
+        )
+    epochs = torch.load(tmp_path / "killed" / "last.ckpt")["epoch"] + 3
+    resumed = lightning.fit(tmp_path / "killed", epochs)
+    unbroken = lightning.fit(tmp_path / "unbroken", epochs, plugins=[])
+    assert_equal_trees(resumed.model.state_dict(), unbroken.model.state_dict())
+    ours, theirs = (torch.load(tmp_path / name / "last.ckpt") for name in ("killed", "unbroken"))
+    for key in ("state_dict", "optimizer_states", "hyper_parameters", "global_step"):
+        assert_equal_trees(ours[key], theirs[key])
+    assert not [name for name in os.listdir(tmp_path / "killed") if not name.endswith(".ckpt")]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_file_saved_after_the_fit_is_there_and_a_damaged_one_is_refused(tmp_path, lightning):
+    trainer = lightning.fit(tmp_path, 3)
+    assert sorted(os.listdir(tmp_path)) == ["epoch=2-step=6.ckpt", "last.ckpt"]
+    for name in ("a.ckpt", "b.ckpt"):
+        trainer.save_checkpoint(tmp_path / name)
+        model = lightning.Model.load_from_checkpoint(tmp_path / name)
+        assert_equal_trees(model.state_dict(), trainer.model.state_dict())
+    flip_bit(tmp_path / "last.ckpt", offset_of(tmp_path / "last.ckpt", model.layers[0].weight))
+    with pytest.raises(sb.ChecksumError, match=r"layers\.0\.weight"):
+        lightning.fit(tmp_path, 4)
+
+
+@pytest.mark.slow
+def test_a_failed_save_is_raised_and_removes_no_older_file(tmp_path, lightning, monkeypatch):
+    import pytorch_lightning.plugins
+
+    plugin, weight = pickle.loads(pickle.dumps(lightning.CheckpointIO())), torch.ones(3)
+    assert isinstance(plugin, pytorch_lightning.plugins.CheckpointIO)
+    plugin.save_checkpoint({"w": weight, "tied": weight}, tmp_path / "old.ckpt")
+    weight += 1
+    plugin.wait()
+    fill_the_disk(monkeypatch)
+    with pytest.raises(sb.SourceError, match=r"new\.ckpt: No space"):
+        plugin.save_checkpoint({"w": weight}, tmp_path / "new.ckpt")
+        plugin.remove_checkpoint(tmp_path / "old.ckpt")
+        plugin.teardown()
+    old = plugin.load_checkpoint(tmp_path / "old.ckpt")
+    assert old["w"].tolist() == [1, 1, 1] and old["w"] is old["tied"]

@@ -1,0 +1,160 @@
+"""`streamblob.torch.series`, on real processes."""
+
+import math
+import os
+import resource
+import signal
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
+
+import streamblob as sb
+import streamblob.torch
+from tests.ranks import world
+from tests.series.support import damage
+from tests.sources.conftest import bucket, minio_address, own_cache  # noqa: F401
+from tests.support import assert_same
+
+pytestmark = pytest.mark.slow
+
+
+class Training:
+    def __init__(self):
+        torch.manual_seed(0)
+        self.model = torch.nn.Sequential(torch.nn.Linear(16, 33), torch.nn.GELU(), torch.nn.Linear(33, 2))
+        fully_shard(self.model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+        self.optim = torch.optim.AdamW(self.model.parameters())
+
+    def state_dict(self):
+        return dict(zip(("model", "optim"), get_state_dict(self.model, self.optim), strict=True))
+
+    def load_state_dict(self, state):
+        set_state_dict(
+            self.model, self.optim, model_state_dict=state["model"], optim_state_dict=state["optim"]
+        )
+
+    def step(self, number):
+        inputs = torch.randn(8, 16, generator=torch.Generator().manual_seed(2 * number + dist.get_rank()))
+        self.model(inputs).square().mean().backward()
+        self.optim.step()
+        self.optim.zero_grad()
+
+
+def train(rank, folder, steps, killed=None):
+    training = Training()
+    training.state_dict()  # It sets the optimizer up with a step of its own, which every start must take.
+    with streamblob.torch.series(folder, keep=2) as run:
+        done = run.load_into({"training": training}).step if run.steps() else 0
+        for step in range(done + 1, steps + 1):
+            training.step(step)
+            run.save(step, {"training": training})
+            if killed and step == done + 4:
+                threading.Timer(killed, os.kill, (os.getpid(), signal.SIGKILL)).start()
+
+
+def train_until_killed(rank, folder, seconds):
+    try:
+        train(rank, folder, 10**9, seconds if rank == round(seconds * 100) % 2 else None)
+    finally:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_kills_of_either_rank_and_a_flipped_bit(tmp_path):
+    killed, unbroken = sb.sync.series(tmp_path / "killed"), sb.sync.series(tmp_path / "unbroken")
+    for seconds in (0.03, 0.06, 0.11):
+        world.run(2, train_until_killed, tmp_path / "killed", seconds, exit_codes=[-signal.SIGKILL] * 2)
+    damage(killed.path(killed.steps()[-1]))
+    steps = killed.steps()[-1] + 2
+    for name in ("killed", "unbroken"):
+        world.run(2, train, tmp_path / name, steps)
+    assert_same(killed.load(), unbroken.load())
+    assert killed.steps() == [steps - 1, steps] and len(os.listdir(tmp_path / "killed")) == 4
+
+
+def weight(step):
+    return torch.arange(7000.0).reshape(7, 1000) + step
+
+
+def state_at(step, mesh=None):
+    mesh = mesh or init_device_mesh("cpu", (dist.get_world_size(),))
+    return {"w": world.spread(weight(step), mesh, [Shard(0)]), "more": {"step": step}}
+
+
+def save_three(rank, folder, options):
+    with streamblob.torch.series(folder, keep=2, storage_options=options) as run:
+        state = state_at(0)
+        for step in (1, 2, 3):
+            state["w"] += 1
+            state["more"]["step"] = step
+            run.save(step, state, metrics={"rank": rank})
+        state["w"].zero_()
+    assert run.steps() == [2, 3] and run.metrics(3) == {"rank": 0}
+
+
+def resume_at(rank, folder, options, step):
+    with streamblob.torch.series(folder, storage_options=options) as run:
+        report = run.load_into(state := state_at(0))
+        assert report.step == state["more"]["step"] == run.load().report.step == step
+        assert torch.equal(state["w"].full_tensor(), weight(step))
+        run.save(step + 1, state_at(step + 1))
+    assert run.steps()[-1] == step + 1
+
+
+@pytest.mark.parametrize("harm", ["a bit", "the index"])
+def test_all_of_three_ranks_fall_back_from_a_step_that_two_saved(tmp_path, harm):
+    world.run(2, save_three, tmp_path, None)
+    path = sb.sync.series(tmp_path).path(3)
+    damage(path) if harm == "a bit" else os.truncate(f"{path}/model.sblob.index.json", 9)
+    world.run(3, resume_at, tmp_path, None, 2)
+    assert_same(sb.sync.series(tmp_path).load(framework="torch"), {"w": weight(3)})
+    assert len(os.listdir(tmp_path)) == 4
+
+
+def fail_on_one_rank(rank, folder):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    state, unlimited = state_at(1), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with streamblob.torch.series(folder, keep=1) as run:
+        run.save(1, state)
+        with pytest.raises(ValueError, match="step 1 is committed"):
+            run.save(1, state)
+        with pytest.raises(ValueError, match="rank 1 to save step 3"):
+            run.save(2 + rank, state)
+        with pytest.raises(ValueError, match="the metric 'm'"):
+            run.save(2, state, metrics={"m": [1] if rank else 1})
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, unlimited[1]) if rank else unlimited)
+        with pytest.raises(sb.SourceError, match="File too large"):
+            for step in range(2, 9):
+                run.save(step, state)
+        resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
+        assert run.steps() == [1] and len(os.listdir(folder)) <= 3
+        state["w"].to_local().fill_(math.nan if rank else 0)
+        run.save(9, state)
+        run.wait()
+        assert run.steps() == [1, 9]
+        run.delete(1)
+        assert run.steps() == [9]
+
+
+def test_what_fails_on_one_rank_raises_on_all_and_the_run_goes_on(tmp_path):
+    world.run(2, fail_on_one_rank, tmp_path)
+
+
+def save_in_a_part(rank, folder):
+    group = dist.new_group([1, 2])
+    if rank:
+        mesh = dist.DeviceMesh.from_group(group, "cpu")
+        with streamblob.torch.series(folder, group=group) as run:
+            run.save(1, state_at(1, mesh))
+            assert run.load_into(state_at(0, mesh)).step == 1
+    dist.barrier()
+
+
+def test_a_group_without_rank_0(tmp_path):
+    world.run(3, save_in_a_part, tmp_path)
+    assert_same(sb.sync.series(tmp_path).load(framework="torch"), {"w": weight(1)})
