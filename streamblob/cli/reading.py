@@ -79,8 +79,8 @@ def verify(
 ) -> None:
     """Check every checksum, and list all that is damaged. A file with no checksums does not pass."""
     with exit_on_error(as_json):
-        if steps := series.steps_at(sources):
-            return series.verify_steps(steps, as_json)
+        if run := series.opened(sources):
+            return series.verify_steps(run, as_json)
         try:
             with progress_bar("Verifying") as progress:
                 report = sb.sync.verify(options.source_of(sources), format=format_name, progress=progress)

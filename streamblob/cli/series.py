@@ -4,36 +4,52 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import streamblob as sb
 
 from .output import counted, print_json, progress_bar, say, size_text
 
+T = TypeVar("T")
+
 _IN_A_STORE = re.compile(r"(?i)(?!https?:|hf:)\w+://.*")
 _DAMAGE = (sb.ChecksumError, sb.TruncatedError, sb.FormatError, FileNotFoundError)
 
 
-def steps_at(sources: Sequence[str]) -> dict[int, str]:
-    """The path of each step, if the source is a series that has any."""
+def opened(sources: Sequence[str]) -> sb.sync.series | None:
+    """The series at the source, if it is one and has steps."""
     if len(sources) > 1 or not (os.path.isdir(sources[0]) or _IN_A_STORE.fullmatch(sources[0])):
-        return {}
+        return None
     run = sb.sync.series(sources[0])
     try:
-        steps = run.steps()
+        return run if run.steps() else None
     except sb.SourceError:
-        return {}  # A file needs no right to list. If the storage is at fault, opening it says so.
-    return {step: run.path(step) for step in steps}
+        return None  # A file needs no right to list. If the storage is at fault, opening it says so.
 
 
-def inspect_steps(paths: dict[int, str], as_json: bool) -> None:
-    steps = [{"step": step, "path": path, **_described(path)} for step, path in paths.items()]
+def _each_step(run: sb.sync.series, look: Callable[[str], T]) -> Iterator[tuple[int, T | Exception]]:
+    """What `look` gives for each step's path, or its damage. A step that a writer retires is left out."""
+    for step in run.steps():
+        try:
+            yield step, look(run.path(step))
+        except (sb.StreamBlobError, FileNotFoundError) as error:
+            if step in run.steps():
+                if not isinstance(error, _DAMAGE):
+                    raise
+                yield step, error
+
+
+def inspect_steps(run: sb.sync.series, as_json: bool) -> None:
+    steps = [
+        {"step": step, **({"damage": str(found)} if isinstance(found, Exception) else found)}
+        for step, found in _each_step(run, _described)
+    ]
     if as_json:
         print_json({"ok": True, "format": "series", "steps": steps})
         return
-    width = max(len("STEP"), len(str(max(paths))))
+    width = max(len(str(each["step"])) for each in [{"step": "STEP"}, *steps])
     say(f"{'STEP':>{width}}  {'SAVED (UTC)':19}  {'SIZE':>9}  METRICS")
     for each in steps:
         if "damage" in each:
@@ -44,7 +60,7 @@ def inspect_steps(paths: dict[int, str], as_json: bool) -> None:
         notes += ["(holds NaN)"] * bool(each["nan"])
         say(f"{each['step']:>{width}}  {saved}  {size_text(each['nbytes']):>9}  {' '.join(notes)}".rstrip())
     say("")
-    say(f"A series of {counted(len(steps), 'step')}; the newest is {paths[max(paths)]}")
+    say(f"A series of {counted(len(steps), 'step')}")
 
 
 def _short(value: Any) -> str:
@@ -52,24 +68,25 @@ def _short(value: Any) -> str:
 
 
 def _described(path: str) -> dict[str, Any]:
-    try:
-        with sb.sync.open(path, format="sblob") as opened:
-            noted = {key: opened.metadata[key] for key in ("time", "metrics", "nan")}
-            return {**noted, "nbytes": sum(info.nbytes for info in opened.tensors.values())}
-    except _DAMAGE as error:
-        return {"damage": str(error)}
-    except KeyError:
-        return {"damage": "another checkpoint has taken this step's place"}
+    with sb.sync.open(path, format="sblob") as checkpoint:
+        if checkpoint.metadata.get("name") != os.path.basename(path):
+            raise sb.FormatError(f"{path}: another checkpoint has taken this step's place")
+        noted = {key: checkpoint.metadata[key] for key in ("time", "metrics", "nan")}
+        return {"path": path, **noted, "nbytes": sum(info.nbytes for info in checkpoint.tensors.values())}
 
 
-def verify_steps(paths: dict[int, str], as_json: bool) -> None:
+def _verify(path: str) -> None:
+    _described(path)
+    with progress_bar(f"Verifying {os.path.basename(path)}") as progress:
+        sb.sync.verify(path, format="sblob", progress=progress)
+
+
+def verify_steps(run: sb.sync.series, as_json: bool) -> None:
     """Goes on past a damaged step, and raises one error for all."""
-    damage: dict[int, Exception] = {}
-    for step, path in paths.items():
-        try:
-            with progress_bar(f"Verifying step {step}") as progress:
-                sb.sync.verify(path, format="sblob", progress=progress)
-        except _DAMAGE as error:
+    steps, damage = [], {}
+    for step, error in _each_step(run, _verify):
+        steps.append(step)
+        if error:
             damage[step] = error
         if not as_json:
             say(f"DAMAGED step {step}: {damage[step]}" if step in damage else f"OK step {step}")
@@ -77,9 +94,9 @@ def verify_steps(paths: dict[int, str], as_json: bool) -> None:
         failed = [each for error in damage.values() for each in getattr(error, "damaged", ())]
         listed = ", ".join(map(str, damage))
         raise sb.ChecksumError(
-            f"damaged: {len(damage)} of {counted(len(paths), 'step')} ({listed})", damaged=failed
+            f"damaged: {len(damage)} of {counted(len(steps), 'step')} ({listed})", damaged=failed
         )
     if as_json:
-        print_json({"ok": True, "verified": True, "steps": list(paths)})
+        print_json({"ok": True, "verified": True, "steps": steps})
     else:
-        say(f"OK: verified {counted(len(paths), 'step')}")
+        say(f"OK: verified {counted(len(steps), 'step')}")
