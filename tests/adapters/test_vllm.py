@@ -1,68 +1,48 @@
 """The plugin inside vLLM's own loader and Llama model. Skipped where vLLM is not installed."""
 
-import importlib.util
+import json
+import logging
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import streamblob as sb
+from tests.adapters import vllm_worker
+from tests.adapters.vllm_worker import ours, save_llama
 from tests.support import assert_same, flip_bit, offset_of
 
-if not importlib.util.find_spec("vllm"):
-    pytest.skip("vLLM is not installed", allow_module_level=True)
-
-import torch
-import transformers
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not vllm_worker.IS_AVAILABLE, reason="vLLM is not installed"),
+]
 
 
 @pytest.fixture(scope="module")
-def build(tmp_path_factory):
-    """Builds and loads a model as a worker does, from a command line."""
+def configure():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("VLLM_TARGET_DEVICE", "cpu")
-        patch.setenv("VLLM_HOST_IP", "127.0.0.1")
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        patch.setenv("VLLM_NO_USAGE_STATS", "1")
-        from vllm import EngineArgs, distributed
-        from vllm.config import set_current_vllm_config
-        from vllm.model_executor.model_loader import get_model
-        from vllm.platforms import current_platform
-        from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-        # These ask for CPU kernels or an accelerator, and loading needs neither.
-        patch.setattr(type(current_platform), "check_and_update_config", lambda *_: None)
-        patch.setattr(torch.accelerator, "empty_cache", lambda: None)
-        patch.setattr(
-            "vllm.model_executor.model_loader.base_loader.process_weights_after_loading", lambda *_: None
-        )
-        parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
-        store = f"file://{tmp_path_factory.mktemp('store')}/store"
-
-        def build(folder, *flags):
-            line = ["--model", str(folder), "--skip-tokenizer-init", "--enforce-eager", *flags]
-            config = EngineArgs.from_cli_args(parser.parse_args(line)).create_engine_config()
-            with set_current_vllm_config(config):
-                if not distributed.model_parallel_is_initialized():
-                    distributed.init_distributed_environment(1, 0, store, 0, "gloo")
-                    distributed.initialize_model_parallel()
-                return get_model(vllm_config=config), config
-
-        yield build
-        distributed.destroy_model_parallel()
-        distributed.destroy_distributed_environment()
+        yield vllm_worker.prepare(patch)
 
 
-def save_llama(folder, seed):
-    torch.manual_seed(seed)
-    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 128}
-    config = transformers.LlamaConfig(num_hidden_layers=2, max_position_embeddings=64, **sizes)
-    model = transformers.LlamaForCausalLM(config).bfloat16()
-    model.save_pretrained(folder)
-    return model.state_dict()
+@pytest.fixture(scope="module")
+def build(configure, tmp_path_factory):
+    from vllm import distributed
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
 
+    store = f"file://{tmp_path_factory.mktemp('store')}/store"
 
-def ours(options="{}"):
-    return "--load-format", "streamblob", "--model-loader-extra-config", options
+    def build(folder, *flags):
+        with set_current_vllm_config(config := configure(folder, *flags)):
+            if not distributed.model_parallel_is_initialized():
+                distributed.init_distributed_environment(1, 0, store, 0, "gloo")
+                distributed.initialize_model_parallel()
+            return get_model(vllm_config=config), config
+
+    yield build
+    distributed.destroy_model_parallel()
+    distributed.destroy_distributed_environment()
 
 
 def parameters(built):
@@ -75,8 +55,8 @@ def test_parameters_equal_the_default_loaders(build, tmp_path, name):
     expected = parameters(build(tmp_path))
     (tmp_path / "model.safetensors").unlink()
     sb.sync.save(tmp_path / name, weights)
-    options = '{"verify": "require", "tuning": {"read_ahead": 4096}}'
-    assert_same(parameters(build(tmp_path, *ours(options))), expected)
+    options = {"verify": "require", "tuning": {"read_ahead": 4096}}
+    assert_same(parameters(build(tmp_path, *ours(**options))), expected)
 
 
 @pytest.mark.hub
@@ -92,7 +72,7 @@ def test_weights_come_from_a_url_and_only_for_that_model(build, tmp_path, served
     save_llama(tmp_path / "local", 0)
     sb.sync.save(tmp_path / "far.sblob", save_llama(tmp_path / "far", 1))
     draft = save_llama(tmp_path / "draft", 2)
-    model, config = built = build(tmp_path / "local", *ours(f'{{"weights": "{served}/far.sblob"}}'))
+    model, config = built = build(tmp_path / "local", *ours(weights=f"{served}/far.sblob"))
     assert_same(parameters(built), parameters(build(tmp_path / "far")))
 
     config.model_config.model = str(tmp_path / "draft")
@@ -114,6 +94,7 @@ def test_secondary_weights_get_their_prefix(build, tmp_path):
 
 def test_damage_stops_the_load(build, tmp_path):
     weights = save_llama(tmp_path, 0)
+    (tmp_path / "model.safetensors").unlink()
     sb.sync.save(file := tmp_path / "model.sblob", weights)
     flip_bit(file, offset_of(file, weights["lm_head.weight"]))
     with pytest.raises(sb.ChecksumError, match="lm_head"):
@@ -123,7 +104,7 @@ def test_damage_stops_the_load(build, tmp_path):
 def test_vllm_still_notices_a_missing_weight(build, tmp_path):
     weights = save_llama(tmp_path, 0)
     del weights["model.norm.weight"]
-    sb.sync.save(tmp_path / "model.sblob", weights)
+    sb.sync.save(tmp_path / "model.safetensors", weights)
     with pytest.raises(ValueError, match=r"model\.norm\.weight"):
         build(tmp_path, *ours())
 
@@ -138,4 +119,125 @@ def test_mistrals_own_files_win_as_in_the_default_loader(build, tmp_path):
 def test_an_unknown_option_is_refused(build, tmp_path):
     save_llama(tmp_path, 0)
     with pytest.raises(ValueError, match="no option 'verfy'"):
-        build(tmp_path, *ours('{"verfy": "off"}'))
+        build(tmp_path, *ours(verfy="off"))
+
+
+@pytest.mark.parametrize("place", ["model/model.sblob", "elsewhere.sblob"])
+def test_a_head_of_its_own_is_loaded_though_the_config_says_tied(build, tmp_path, place):
+    weights = save_llama(model := tmp_path / "model", 0, tie_word_embeddings=True)
+    expected = parameters(build(model))
+    assert torch.equal(expected["lm_head.weight"], weights["lm_head.weight"])
+    (model / "model.safetensors").unlink()
+    sb.sync.save(tmp_path / place, weights)
+    options = {} if place.startswith("model/") else {"weights": tmp_path / place}
+    assert_same(parameters(build(model, *ours(**options))), expected)
+
+
+def test_a_head_in_the_files_that_are_replaced_unties_nothing(build, tmp_path):
+    save_llama(tmp_path, 0, tie_word_embeddings=True)
+    tuned = save_llama(tmp_path / "tuned", 1)
+    del tuned["lm_head.weight"]
+    sb.sync.save(tmp_path / "tuned/model.safetensors", tuned)
+    model, config = build(tmp_path, *ours(weights=tmp_path / "tuned"))
+    assert torch.equal(model.lm_head.weight, tuned["model.embed_tokens.weight"])
+    hf_config = config.model_config.hf_config
+    assert config.with_hf_config(hf_config).model_config.hf_config.tie_word_embeddings
+    assert not build(tmp_path)[1].model_config.hf_config.tie_word_embeddings
+
+
+def test_the_dtype_and_the_quantized_layers_are_read_from_the_weights(configure, tmp_path):
+    from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
+
+    from streamblob.vllm.headers import answering
+
+    save_llama(tmp_path, 0, dtype=None)
+    weights = {"a.qweight": torch.ones(2, dtype=torch.int32), "b.weight": torch.ones(2, dtype=torch.float16)}
+    save_file(weights, tmp_path / "model.safetensors")
+    expected = configure(tmp_path).model_config.dtype
+    (tmp_path / "model.safetensors").unlink()
+    sb.sync.save(tmp_path / "model.sblob", weights)
+    config = configure(tmp_path, *ours())
+    assert config.model_config.dtype == expected == torch.float16
+
+    gptq = AutoGPTQConfig.from_config({"bits": 4, "group_size": 128, "desc_act": False, "sym": True})
+    with answering(config.load_config):
+        gptq.maybe_update_config(str(tmp_path))
+    assert gptq.modules_in_block_to_quantize == ["a"]
+
+
+@pytest.mark.parametrize("named", [{}, {"weights_for": "org/base"}])
+def test_weights_for_a_hub_name_offline(build, tmp_path, monkeypatch, named):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    save_llama((repo := tmp_path / "models--org--base") / "snapshots" / ("0" * 40), 0)
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text("0" * 40)
+    save_llama(tuned := tmp_path / "tuned", 1)
+    assert_same(parameters(build("org/base", *ours(weights=tuned, **named))), parameters(build(tuned)))
+
+
+def test_weights_for_no_model_here_are_refused(configure, tmp_path):
+    save_llama(tmp_path, 0)
+    configure(tmp_path, *ours(weights=tmp_path, weights_for=f"{tmp_path}/"))
+    with pytest.raises(ValueError, match="weights would not be loaded"):
+        configure(tmp_path, *ours(weights=tmp_path, weights_for="org/other"))
+
+
+def test_several_files_without_an_index_are_one_model(build, tmp_path):
+    weights = save_llama(tmp_path, 0)
+    save_file({"lm_head.weight": weights.pop("lm_head.weight")}, tmp_path / "head.safetensors")
+    save_file(weights, tmp_path / "model.safetensors")
+    assert_same(parameters(build(tmp_path, *ours())), parameters(build(tmp_path)))
+
+
+@pytest.mark.parametrize("weights", [None, "{path}", "{path}/model.safetensors", "{url}/model.safetensors"])
+def test_a_secondary_file_is_found_among_the_weights(build, tmp_path, served, weights):
+    from vllm.model_executor.model_loader import get_model_loader
+
+    tensors = save_llama(tmp_path, 0)
+    torch.save({"weight": torch.ones(1)}, tmp_path / "sparse_linear.pt")
+    save_llama(folder := tmp_path / "base" if weights else tmp_path, 0)
+    options = {"weights": weights.format(path=tmp_path, url=served)} if weights else {}
+    model, config = build(folder, *ours(**options))
+    loader = get_model_loader(config.load_config)
+    only = {"prefix": "s.", "allow_patterns_overrides": ["sparse_linear.pt"]}
+    model.secondary_weights = [loader.Source(str(folder), None, **only)]
+    found = dict(loader.get_all_weights(config.model_config, model))
+    assert_same(found, {**tensors, "s.weight": torch.ones(1)})
+
+
+def test_secrets_in_a_file_reach_the_server_and_not_the_log(build, tmp_path, caplog, monkeypatch):
+    from tests.sources.web_server import WebServer
+
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    save_llama(tmp_path, 0)
+    secret = {"headers": {"Authorization": "Bearer open-sesame"}}
+    (tmp_path / "keys.json").write_text(json.dumps(secret))
+    with WebServer() as server:
+        server.files["model.safetensors"] = (tmp_path / "model.safetensors").read_bytes()
+        server.script = lambda it: (
+            it.serve() if "sesame" in it.headers.get("Authorization", "") else it.reply(401)
+        )
+        url = f"{server.url}/model.safetensors"
+        _, config = build(tmp_path, *ours(weights=url, storage_options_file=tmp_path / "keys.json"))
+        assert "sesame" not in repr(config.load_config) + caplog.text
+        assert "to its log" not in caplog.text
+        build(tmp_path, *ours(weights=url, storage_options=secret))
+        assert "vLLM writes storage_options to its log" in caplog.text
+
+
+def test_other_releases_of_vllm_are_refused_by_name(build, tmp_path, monkeypatch):
+    from vllm.model_executor import model_loader
+
+    from streamblob.vllm import register
+
+    save_llama(tmp_path, 0)
+    register()
+    monkeypatch.setattr(
+        model_loader, "_LOAD_FORMAT_TO_MODEL_LOADER", dict(model_loader._LOAD_FORMAT_TO_MODEL_LOADER)
+    )
+    monkeypatch.setattr("vllm.__version__", "0.31.0")
+    register.__wrapped__()
+    build(tmp_path)
+    with pytest.raises(RuntimeError, match=r"works with vLLM .*0\.35.*this is 0\.31\.0"):
+        build(tmp_path, *ours())
