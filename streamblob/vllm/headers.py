@@ -47,7 +47,8 @@ def answering(settings: Any) -> Iterator[None]:
 
 
 def install() -> None:
-    theirs = vllm_headers.get_safetensors_params_metadata
+    function = "get_safetensors_params_metadata"
+    theirs = getattr(vllm_headers, function)
 
     def describe(model: str, *, revision: str | None = None) -> Any:
         options = (settings := _settings.get()) and Options(settings.model_loader_extra_config)
@@ -63,8 +64,8 @@ def install() -> None:
             }
 
     for name, module in list(sys.modules.items()):
-        if name.startswith("vllm.") and getattr(module, "__dict__", {}).get(theirs.__name__) is theirs:
-            setattr(module, theirs.__name__, describe)
+        if name.startswith("vllm.") and getattr(module, "__dict__", {}).get(function) is theirs:
+            setattr(module, function, describe)
     _wrap(EngineArgs, "create_model_config", _for_the_model)
     _wrap(EngineArgs, "create_engine_config", _for_the_engine)
     # Workers ask again whenever they derive a configuration.
