@@ -143,6 +143,9 @@ class Location(ABC):
         """What to do about a file that does not match its `known_sha256`."""
         return ""
 
+    def expect(self, nbytes: int) -> None:  # noqa: B027
+        """Hear about how large the file of the next `create` will be."""
+
     def create(self) -> AbstractContextManager[BinaryIO]:
         """Write a new version, perhaps not seekable. Leaving the block commits it; an error discards it."""
         raise SourceError(f"{self.name} cannot be written to")

@@ -1,22 +1,25 @@
-"""Requests through obstore: configured, retried, and left behind on a cancel."""
+"""Requests through obstore: configured, retried, and closed on a cancel."""
 
 from __future__ import annotations
 
+import asyncio
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from datetime import timedelta
 from itertools import islice
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .._cancellation import check_cancelled
 from ..errors import SourceError, import_extra
 from . import faults
+from .credentials import Credentials, Provider
 from .faults import RequestError
-from .stalls import pause, result_of, start_detached
+from .request_loop import start_request
+from .retries import Retries, duration
+from .stalls import abandonable, pause, result_of, start_detached
 
 T = TypeVar("T")
 
@@ -30,103 +33,150 @@ CLEANUP_SECONDS = 3
 _first_user: int | None = None
 
 
+class Service(NamedTuple):
+    """Attributes:
+    endpoint: for messages; holds no secret.
+    make: gets `obstore.store` and the options of a store, and returns that store.
+    secrets: values that no message may quote.
+    """
+
+    endpoint: str
+    make: Callable[..., Any]
+    client_options: Mapping[str, Any] = {}
+    provider: Provider | None = None
+    secrets: Sequence[object] = ()
+
+
 class Client:
     """The connections to one bucket or one folder on a web server, made at the first request."""
 
-    def __init__(
-        self, url: str, endpoint: str, options: Mapping[str, Any], config: Mapping[str, Any] | None = None
-    ) -> None:
-        """`endpoint` is for messages. `config` is an object store's; without it, `url` is plain HTTP."""
-        self._url = url
-        self._endpoint = endpoint
-        self._config = config
+    def __init__(self, find_service: Callable[[str], Service], options: Mapping[str, Any]) -> None:
+        self.retries = Retries(options.get("retry_config") or {})
         self._client_options = {
-            "allow_http": endpoint.startswith("http://"),
-            **options.get("client_options", {}),
+            name: duration(value, name) if name.endswith("timeout") and not isinstance(value, str) else value
+            for name, value in (options.get("client_options") or {}).items()
         }
-        given = options.get("retry_config", {})
-        backoff = {**faults.DEFAULT_BACKOFF, **given.get("backoff", {})}
-        if backoff["base"] <= 1 or not backoff["init_backoff"]:  # obstore would panic at its first retry.
-            raise ValueError("a backoff needs a base above 1 and an init_backoff above 0")
-        self._retries = {**faults.DEFAULT_RETRIES, **given, "backoff": backoff}
-        self._stores: dict[bool, Any] = {}
+        self._find_service = find_service
+        self._service: Service | None = None
+        self._credentials: Credentials | None = None
+        self._stores: dict[str, Any] = {}
         self._lock = threading.Lock()
         self._has_answered = False
         # Set once a save has failed: its cleanup cannot be cancelled, so it must not wait for long.
         self.is_cleaning_up = False
 
-    def request(self, name: str, send: Callable[[Any], T]) -> T:
-        """Call `send` with the store until it succeeds, fails for good or has had its retries."""
-        if self.is_cleaning_up:
-            if not wait([future := self.start(name, send)], CLEANUP_SECONDS).done:
-                raise RequestError(f"{name}: the server stalled")
-            return future.result()
-        deadline = time.monotonic() + self._retries["retry_timeout"].total_seconds()
-        delays = faults.delays(self._retries)
+    @property
+    def endpoint(self) -> str:
+        """Known once a request has been made."""
+        assert self._service is not None
+        return self._service.endpoint
+
+    def request(self, name: str, send: Callable[[Any], Awaitable[T]], *, sends_data: bool = False) -> T:
+        """Await `send` with the store until it succeeds, fails for good or has had its retries."""
+        deadline = None
+        delays = self.retries.delays()
         attempts = 0
         while True:
             attempts += 1
             try:
-                return result_of(self.start(name, send))
+                return self._send_once(name, send, self._store(name, "put" if sends_data else "read"))
             except RequestError as error:
-                if not error.passing:
+                if (
+                    not error.passing
+                    or self.is_cleaning_up
+                    or (error.lacks_credentials and not self._has_answered)
+                ):
                     raise
                 if error.unreachable and not self._has_answered and attempts == 1:
                     delays = islice(delays, _FIRST_CONTACT_RETRIES)
+                # From the first failure, or an attempt that timed out could leave no time for another.
+                deadline = deadline or time.monotonic() + self.retries.timeout.total_seconds()
                 if (delay := next(delays, None)) is None or time.monotonic() + delay > deadline:
                     raise SourceError(f"{error} (gave up after attempt {attempts})") from None
             pause(delay)
 
-    def start(self, name: str, send: Callable[[Any], T], *, upload: bool = False) -> Future[T]:
-        """Send once, in the background. Only obstore can retry the parts of an `upload`, so it does."""
-        check_cancelled()
-        store = self._store(name, upload)
+    def _send_once(self, name: str, send: Callable[[Any], Awaitable[T]], store: Any) -> T:
+        async def attempt() -> T:
+            try:
+                return await send(store)
+            except (SourceError, asyncio.CancelledError):
+                raise
+            except BaseException as error:  # A panic in Rust is no Exception.
+                ours = faults.worded(error, name, self.endpoint)
+            raise ours  # Out here, so that obstore's error is not even its context.
+
+        future = start_request(attempt())
+        try:
+            if self.is_cleaning_up and not wait([future], CLEANUP_SECONDS).done:
+                raise RequestError(f"{name}: the server stalled")
+            result = result_of(future)
+        finally:
+            future.cancel()
+        self._has_answered = True
+        return result
+
+    def start_upload(self, name: str, send: Callable[[Any], T]) -> Future[T]:
+        """Send in the background. Only obstore can retry the parts of an upload, or abort it, so it does."""
+        store = self._store(name, "parts")
 
         def attempt() -> T:
             try:
-                result = send(store)
+                return send(store)
             except SourceError:
                 raise
-            except BaseException as error:  # A panic in Rust is no Exception.
-                ours = faults.worded(error, name, self._endpoint)
-            else:
-                self._has_answered = True
-                return result
-            raise ours  # Out here, so that obstore's error is not even its context.
+            except BaseException as error:
+                ours = faults.worded(error, name, self.endpoint)
+            raise ours
 
         return start_detached(attempt)
 
-    def _store(self, name: str, upload: bool) -> Any:
+    def _store(self, name: str, purpose: str) -> Any:
         global _first_user
+        check_cancelled()
         _first_user = _first_user or os.getpid()
         if _first_user != os.getpid():
             raise SourceError(
                 f"{name}: this process was forked after its parent had used a URL, and obstore's threads"
                 ' do not survive a fork. Start it with multiprocessing\'s "spawn" method'
             )
-        with self._lock:
-            if upload not in self._stores:
-                self._stores[upload] = self._connect(name, upload)
-            return self._stores[upload]
+        if purpose not in self._stores:
+            abandonable(lambda: self._connect(name, purpose))
+        if self._credentials and self._credentials.is_due:
+            abandonable(self._credentials)  # Here, where a failure keeps its cause.
+        return self._stores[purpose]
 
-    def _connect(self, name: str, upload: bool) -> Any:
+    def _connect(self, name: str, purpose: str) -> None:
         stores = import_extra("obstore.store", "remote", name, SourceError)
-        client_options = {**(_UPLOAD_LIMITS if upload else _READ_LIMITS), **self._client_options}
-        # Ours are retried here, where a cancel ends the retries too.
-        retry_config = self._retries if upload else {"max_retries": 0}
-        make = stores.HTTPStore if self._config is None else stores.from_url
-        config = self._config or {}
-        scheme, _, bucket = self._url.partition("://")
-        try:
-            if not scheme.startswith("s3"):
-                return make(self._url, client_options=client_options, retry_config=retry_config, **config)
-            if bundle := os.environ.get("AWS_CA_BUNDLE"):
-                client_options.setdefault("root_certificate", Path(bundle).read_bytes())
-            # Unlike from_url, this accepts aws_endpoint_url_s3.
-            return stores.S3Store(bucket, client_options=client_options, retry_config=retry_config, **config)
-        except Exception as error:
-            reason = str(error).partition("\n")[0]
-        for value in (self._url, *config.values()):
+        with self._lock:
+            try:
+                self._service = service = self._service or self._find_service(name)
+                if service.provider and not self._credentials:
+                    self._credentials = Credentials(service.provider, self.retries, name)
+                if purpose not in self._stores:
+                    self._stores[purpose] = service.make(stores, **self._store_options(service, purpose))
+                return
+            except SourceError:
+                raise
+            except Exception as error:
+                reason = faults.without_urls(str(error))
+        for value in self._service.secrets if self._service else ():
             if isinstance(value, str) and len(value) > 4:
                 reason = reason.replace(value, "...")
         raise SourceError(f"{name}: the storage options are not usable: {reason}")
+
+    def _store_options(self, service: Service, purpose: str) -> dict[str, Any]:
+        client_options = {
+            "allow_http": service.endpoint.startswith("http://"),
+            **(_READ_LIMITS if purpose == "read" else _UPLOAD_LIMITS),
+            **service.client_options,
+            **self._client_options,
+        }
+        # All but the parts are retried by `request`, where a cancel ends the retries too.
+        retry_config: dict[str, Any] = {"max_retries": 0}
+        if purpose == "parts":
+            limit = client_options["timeout"]
+            retry_config = self.retries.for_obstore(
+                _UPLOAD_LIMITS["timeout"] if isinstance(limit, str) else limit
+            )
+        signing = {"credential_provider": self._credentials} if self._credentials else {}
+        return {"client_options": client_options, "retry_config": retry_config, **signing}

@@ -7,27 +7,26 @@ from __future__ import annotations
 
 import errno
 import os
-import random
 import re
-from collections.abc import Iterator, Mapping
-from datetime import timedelta
 from http.client import responses
-from typing import Any
 
 from ..errors import SourceError
 
-DEFAULT_RETRIES: Mapping[str, Any] = {"max_retries": 10, "retry_timeout": timedelta(minutes=3)}
-DEFAULT_BACKOFF: Mapping[str, Any] = {
-    "init_backoff": timedelta(milliseconds=100),
-    "max_backoff": timedelta(seconds=5),
-    "base": 2,
-}
+NO_CREDENTIALS = (
+    "found no credentials. Set them in the environment or in storage_options;"
+    " for a public bucket, give skip_signature=True"
+)
 
-_STATUS = re.compile(r"non-2xx status code: (\d{3})")
+# The second is how Azure reports a delete, inside the 202 of its batch.
+_STATUS = re.compile(r"(?:non-2xx status code:|\(code:) (\d{3})")
 _CODE = re.compile(r"<Code>(\w{1,60})</Code>")
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504, *range(520, 530)}
+# These come with a 400, or in the body of a 200.
+_PASSING_CODES = {"RequestTimeout", "Throttling", "IDPCommunicationError", "InternalError", "SlowDown"}
+_PASSING_CODES |= {"ConditionalRequestConflict"}  # A 409: S3 has yet to decide between two writers.
 _URL = re.compile(r"\w+://\S+")
-_NO_CREDENTIALS = re.compile(r"/latest/api/token|/computeMetadata/|/metadata/identity/")
+_METADATA_SERVICE = re.compile(r"/latest/(api/token|meta-data/)|/computeMetadata/|/metadata/identity/")
+_TOKEN_SERVICE = re.compile(r"Error performing token request|<ErrorResponse")
 _LASTING = {
     r"InvalidCertificate\(\s*(\w+)": "the server's certificate is not trusted ({0}). For a private"
     " authority, set SSL_CERT_FILE or the client option root_certificate",
@@ -46,11 +45,16 @@ class RequestError(SourceError):
     status = 0
     passing = False
     unreachable = False
+    lacks_credentials = False
     ignores_range = False
 
     @property
     def denied(self) -> bool:
         return self.status in (401, 403)
+
+
+class UploadInterrupted(SourceError):
+    """A passing fault ended an upload, and the file may be written again from its start."""
 
 
 def not_found(name: str, detail: str = "") -> FileNotFoundError:
@@ -68,20 +72,20 @@ def worded(error: BaseException, name: str, endpoint: str) -> Exception:
         vars(made).update(facts)
         return made
 
-    if _NO_CREDENTIALS.search(text):
-        return fault(
-            "found no credentials. Set them in the environment or in storage_options;"
-            " for a public bucket, give skip_signature=True"
-        )
+    passing = status in _PASSING_STATUSES or code in _PASSING_CODES
+    answer = " ".join(filter(None, (str(status or ""), responses.get(status), code and f"({code})")))
+    if _METADATA_SERVICE.search(text) and not passing:
+        hint = "To use a login on this machine, install streamblob[s3], [gcs] or [azure]"
+        return fault(f"{NO_CREDENTIALS}. {hint}", passing=not status, lacks_credentials=True)
+    if _METADATA_SERVICE.search(text) or (status and _TOKEN_SERVICE.search(text)):
+        return fault(f"could not get credentials: the token service answered {answer}", passing=passing)
     if code in ("NoSuchBucket", "ContainerNotFound"):
         return not_found(name, f"No such bucket at {endpoint}")
     if status in (404, 410) or isinstance(error, FileNotFoundError):
         return not_found(name)
-    if status:
-        answer = " ".join(filter(None, (str(status), responses.get(status), code and f"({code})")))
+    if status or passing:
         if status in (401, 403):
             return fault(f"access denied: {answer}. Check the credentials and their rights", status=status)
-        passing = status in _PASSING_STATUSES or code == "RequestTimeout"
         return fault(f"{endpoint} answered {answer}", status=status, passing=passing)
     if re.search(r"RangeNotSupported|NotPartial", text):
         return fault("the server ignores Range", ignores_range=True)
@@ -94,14 +98,9 @@ def worded(error: BaseException, name: str, endpoint: str) -> Exception:
         return fault(reason, passing=True, unreachable=True)
     if "HttpError" in text:
         return fault("the server stalled" if "TimedOut" in text else "the connection broke", passing=True)
-    return fault(_URL.sub("the server", text.partition("\n")[0])[:300] or type(error).__name__)
+    return fault(without_urls(text) or type(error).__name__)
 
 
-def delays(retries: Mapping[str, Any]) -> Iterator[float]:
-    """The seconds to wait before each retry, with jitter so that many readers spread out."""
-    backoff = retries["backoff"]
-    delay = backoff["init_backoff"].total_seconds()
-    for _ in range(retries["max_retries"]):
-        delay = min(delay, backoff["max_backoff"].total_seconds())
-        yield delay * random.uniform(0.5, 1)
-        delay *= backoff["base"]
+def without_urls(message: str) -> str:
+    """The first line of another library's message, less what may be signed."""
+    return _URL.sub("the server", message.partition("\n")[0])[:300]

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from .base import TABLE_SUFFIX, File, Location
 from .hub_repo import Repo
 from .local import LocalPath
-from .local_file import LocalFile
+from .local_file import LocalFile, os_errors
 
 _URL = re.compile(
-    r"(?i:hf)://(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
+    r"(?i:hf)://(?:models/)?(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<path>.*))?"
 )
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+# The hub takes no larger file outside LFS.
+_MAX_GIT_FILE_BYTES = 10 << 20
 # The files of one call must come from one commit, even when it lists them one by one.
 Repos = dict[tuple[str, str], Repo]
 
@@ -26,6 +31,8 @@ def on_hub(url: str, options: Mapping[str, Any], repos: Repos) -> Location:
     match = _URL.fullmatch(url)
     if not match or ".." in re.split("[/@]", unquote(url)):
         raise ValueError("expected hf://ORG/NAME[@REVISION][/PATH]")
+    if match["repo"].partition("/")[0] in ("datasets", "spaces"):
+        raise ValueError("hf:// opens models, not data sets or spaces")
     which = match["repo"], unquote(match["revision"] or "main")
     root = url[: match.end("revision" if match["revision"] else "repo")]
     repo = repos.setdefault(which, Repo(*which, root, options))
@@ -63,10 +70,23 @@ class HubPath(Location):
         return HubPath(self._repo, os.path.join(os.path.dirname(self._path), basename))
 
     def known_sha256(self) -> str | None:
+        return self._sha256
+
+    @cached_property
+    def _sha256(self) -> str | None:
+        if digest := self._repo.files().get(self._path):
+            return digest if _SHA256.fullmatch(digest) else None
         # The cache names a large file's blob by its sha256, which is all there is to go by offline.
         blob = os.path.basename(os.readlink(self._local)) if os.path.islink(self._local) else ""
-        digest = self._repo.files().get(self._path) or blob
-        return digest if re.fullmatch(r"[0-9a-f]{64}", digest) else None
+        if not _SHA256.fullmatch(blob):
+            return None
+        # A small file's is named by its git id, which in a SHA-256 repository looks the same.
+        with os_errors(self.name):
+            if self._repo.has_sha256_ids() and os.path.getsize(self._local) <= _MAX_GIT_FILE_BYTES:
+                data = Path(self._local).read_bytes()
+                if hashlib.sha256(b"blob %d\0" % len(data) + data).hexdigest() == blob:
+                    return hashlib.sha256(data).hexdigest()
+        return blob
 
     def table(self) -> Location | None:
         digest = self.known_sha256()

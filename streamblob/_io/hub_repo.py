@@ -5,15 +5,19 @@ from __future__ import annotations
 import logging
 import os
 import re
+import sys
 import threading
+import traceback
 from collections.abc import Mapping
+from concurrent.futures import Future, wait
 from contextvars import ContextVar, copy_context
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._cancellation import POLL_SECONDS, check_cancelled
 from ..errors import SourceError, import_extra
 from .faults import not_found
-from .stalls import abandonable
+from .stalls import abandonable, result_of, start_detached
 
 _LOGGERS = ("huggingface_hub.file_download", "huggingface_hub.utils._http", "httpx", "httpx2")
 _downloading = ContextVar("downloading", default=False)
@@ -44,6 +48,9 @@ class Repo:
     def files(self) -> Mapping[str, str | None]:
         return self._commit().files
 
+    def has_sha256_ids(self) -> bool:
+        return len(self._commit().id) == 64
+
     def download(self, path: str, name: str) -> str:
         """Where the file is in the hub's cache, once it is there."""
         commit = self._commit()
@@ -51,18 +58,27 @@ class Repo:
             return str(cached)
         if path not in commit.files:
             raise not_found(name, "" if commit.online else "The hub is out of reach, and this is not cached")
-        abandoned = threading.Event()
+        check_cancelled()
+        abandoned, thread = threading.Event(), Future[int]()
+
+        def download() -> None:
+            thread.set_result(threading.get_ident())
+            copy_context().run(self._download, path, name, commit.id, abandoned)
+
+        downloading = start_detached(download)
         try:
-            abandonable(lambda: copy_context().run(self._download, path, name, commit.id, abandoned))
+            result_of(downloading)
         finally:
             abandoned.set()
+            if not downloading.done():
+                start_detached(lambda: _stop_xet(thread.result(), downloading))
         return str(cached)
 
     def _download(self, path: str, name: str, commit: str, abandoned: threading.Event) -> None:
         hub = self._hub
 
         class Bar(hub.utils.tqdm):  # type: ignore[misc, name-defined]
-            """The progress bar is the one place from which a download can be stopped."""
+            """The progress bar is the one place from which a download over HTTP can be stopped."""
 
             def update(self, count: float = 1) -> Any:
                 if abandoned.is_set():
@@ -146,6 +162,21 @@ class Repo:
             return SourceError(f"{name}: access denied: the hub answered {status}. {log_in}")
         reason = f"it answered {status}" if status else f"{type(error).__name__}: {_unsigned(str(error))}"
         return SourceError(f"{name}: it is not cached, and could not be had from the hub: {reason}")
+
+
+def _stop_xet(thread: int, downloading: Future[None]) -> None:
+    """Xet ignores the progress bar's errors, and the hub's one call to stop it ends every download there is.
+
+    So this download's own handle is taken from the thread that waits on it.
+    """
+    while not downloading.done():
+        frames = traceback.walk_stack(sys._current_frames().get(thread))
+        groups = [frame.f_locals.get("group") for frame, _ in frames if frame.f_code.co_name == "xet_get"]
+        # Asked again, because a thread that is done may by now be another download's.
+        if groups and groups[0] is not None and not downloading.done():
+            groups[0].abort()
+            return
+        wait([downloading], POLL_SECONDS)
 
 
 def _status(error: BaseException) -> int:

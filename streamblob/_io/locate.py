@@ -6,14 +6,14 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote_to_bytes
 
-from . import hub, objects, web
+from . import clouds, hub, objects, web
 from .base import Location
 from .memory import BytesLocation
 from .streams import NamedPath, Stream, is_handle
 
-_SCHEMES = [*objects.SCHEMES, "http", "https", "hf", "file"]
+_SCHEMES = [*clouds.SCHEMES, "http", "https", "hf", "file"]
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]*):/(/?)")
 
 
@@ -42,14 +42,25 @@ def _locate(place: Any, options: Mapping[str, Any], repos: hub.Repos) -> Locatio
         return NamedPath(text)
     if not match[2]:
         raise ValueError(f"this {scheme}:// URL has lost a slash, as it does in a Path; pass it as a str")
-    if scheme in objects.SCHEMES:
+    options = _options_for(text, options)
+    if scheme in clouds.SCHEMES:
         return objects.in_store(text, options)
     if scheme in ("http", "https"):
         return web.on_web(text, options)
     if scheme == "hf":
         return hub.on_hub(text, options, repos)
     if scheme == "file":
-        if urlsplit(text).netloc not in ("", "localhost"):
+        host, slash, path = text[match.end() :].partition("/")
+        if host not in ("", "localhost") or not slash:
             raise ValueError("a file:// URL needs an absolute path, as in file:///models/llama")
-        return NamedPath(unquote(urlsplit(text).path))
+        # A file has no query or fragment, so "?" and "#" are part of its name.
+        return NamedPath(os.fsdecode(unquote_to_bytes(os.fsencode(slash + path))))
     raise ValueError(f"unknown URL scheme {scheme!r}; choose from {', '.join(_SCHEMES)}")
+
+
+def _options_for(url: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The options under the longest key that is the start of this URL, or else those under no such key."""
+    starts = [key for key in options if "://" in key]
+    if matching := [key for key in starts if f"{url}/".startswith(key if key.endswith("/") else f"{key}/")]:
+        return dict(options[max(matching, key=len)])
+    return {key: value for key, value in options.items() if key not in starts}

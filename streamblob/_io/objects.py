@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, BinaryIO
 
 from ..errors import SourceError
 from .base import File, Location
 from .client import Client
-from .faults import RequestError, not_found
+from .clouds import AZURE, SCHEMES, store_service
+from .faults import RequestError, UploadInterrupted, not_found
 from .remote import Remote
-from .upload import DEFAULT_PART_BYTES, MIN_PART_BYTES, uploading
+from .remote_file import RemoteFile
+from .upload import DEFAULT_PART_BYTES, MIN_PART_BYTES, part_size_for, uploading
 
-SCHEMES = {"s3": "aws", "s3a": "aws", "gs": "google", "az": "azure", "abfs": "azure", "abfss": "azure"}
-# One mapping serves both ends of `convert`, so it may hold the options of the web and the hub.
-_NOT_CONFIG = re.compile(r"client_options|retry_config|part_size|headers|hf_\w+")
-_ENDPOINT_OPTION = re.compile(r"(?i)(aws_|azure_|azure_storage_|google_)?(endpoint(_url(_s3)?)?|base_url)")
-_ENDPOINT_VARIABLES = {
-    "aws": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
-    "google": ("GOOGLE_BASE_URL",),
-    "azure": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
-}
 # A store has no lock that dies with its holder, so a save this old is taken for dead.
 _CLAIM_LIFETIME = timedelta(days=1)
+_MAX_RESTARTS = 3
+_ALREADY_THERE = (304, 409, 412)
 _CLAIM = re.compile(r"\.streamblob-([0-9a-f]+)\.claim")
 
 
@@ -42,25 +36,8 @@ def in_store(url: str, options: Mapping[str, Any]) -> Location:
     part_size = options.get("part_size", DEFAULT_PART_BYTES)
     if not isinstance(part_size, int) or part_size < MIN_PART_BYTES:
         raise ValueError(f"part_size must be a number of bytes from {MIN_PART_BYTES} up, not {part_size!r}")
-    config = {name: value for name, value in options.items() if not _NOT_CONFIG.fullmatch(name)}
-    endpoint = _endpoint(SCHEMES[scheme], config)
-    if SCHEMES[scheme] == "aws":
-        # A bulk delete reports a refusal in its body, and not every S3 server has one.
-        config.setdefault("disable_bulk_delete", True)
-        # obstore would let this variable overrule the caller's own endpoint.
-        if endpoint and os.environ.get("AWS_ENDPOINT_URL_S3"):
-            config.setdefault("aws_endpoint_url_s3", endpoint)
-    shown = re.sub(r"(?<=//)[^/]*@|\?.*", "", endpoint) or f"the {scheme}:// service"
-    root = f"{scheme}://{bucket}"
-    return StoredObject(Client(root, shown, options, config), root, key, part_size)
-
-
-def _endpoint(vendor: str, config: Mapping[str, Any]) -> str:
-    given = [value for name, value in config.items() if _ENDPOINT_OPTION.fullmatch(name)]
-    endpoint = str(next(filter(None, [*given, *map(os.environ.get, _ENDPOINT_VARIABLES[vendor])]), ""))
-    if endpoint and not re.match(r"https?://\S+$", endpoint):
-        raise ValueError("the store's endpoint must be a URL that begins with https:// or http://")
-    return endpoint
+    client = Client(store_service(scheme, bucket, options), options)
+    return StoredObject(client, f"{scheme}://{bucket}", key, part_size)
 
 
 class StoredObject(Remote):
@@ -68,6 +45,8 @@ class StoredObject(Remote):
         super().__init__(client, key.removesuffix("/"), f"{root}/{key}", key.rpartition("/")[2])
         self._root = root
         self._part_size = part_size
+        self._expected_size = 0
+        self._restarts = 0
 
     def _inside(self, prefix: str, basename: str) -> StoredObject:
         key = f"{prefix}/{basename}" if prefix else basename
@@ -85,12 +64,11 @@ class StoredObject(Remote):
         return super().open()
 
     def listing(self) -> list[str] | None:
-        if self.basename and self.exists():
+        # An empty object may stand for a folder, as it does in a data lake.
+        if self.basename and (file := self._probe()) and file.size:
             return None
         try:
-            found = self._client.request(
-                self.name, lambda store: store.list_with_delimiter(self._key or None)
-            )
+            found = self._list()
         except RequestError as error:
             if self.basename and error.denied:
                 return None  # It may be a file after all, and opening it will say what is wrong.
@@ -101,12 +79,57 @@ class StoredObject(Remote):
             sorted(path.rpartition("/")[2] for path in paths) if paths or found["common_prefixes"] else None
         )
 
-    def create(self) -> AbstractContextManager[BinaryIO]:
-        return uploading(self._client, self._key, self.name, self._part_size)
+    def folders(self) -> list[str]:
+        return sorted(path.rpartition("/")[2] for path in self._list()["common_prefixes"])
+
+    def _list(self) -> Any:
+        return self._client.request(
+            self.name, lambda store: store.list_with_delimiter_async(self._key or None)
+        )
+
+    def create_new(self, data: bytes) -> bool:
+        attempts = 0
+
+        async def put(store: Any) -> None:
+            nonlocal attempts
+            attempts += 1
+            await store.put_async(self._key, data, mode="create")
+
+        try:
+            self._client.request(self.name, put, sends_data=True)
+        except RequestError as error:
+            if error.status not in _ALREADY_THERE:
+                raise
+            # What is there may be our own first attempt, whose answer was lost.
+            if attempts == 1 or not (file := self._probe()):
+                return False
+            return file.size == len(data) and file.read(0, file.size) == data
+        return True
+
+    def expect(self, nbytes: int) -> None:
+        self._expected_size = nbytes
+
+    @contextmanager
+    def create(self) -> Iterator[BinaryIO]:
+        part_size = part_size_for(self._expected_size, self._part_size)
+        try:
+            with uploading(self._client, self._key, self.name, part_size) as file:
+                yield file
+        except RequestError as error:
+            # obstore sends no part again after a 400, which is how S3 ends one that stalled.
+            may_restart = self._restarts < min(_MAX_RESTARTS, self._client.retries.count)
+            if not (may_restart and error.passing and error.status in (0, 400) and not error.unreachable):
+                raise
+            self._restarts += 1
+            self._client.is_cleaning_up = False
+            raise UploadInterrupted(str(error)) from None
 
     def remove(self) -> None:
         try:
-            self._client.request(self.name, lambda store: store.delete(self._key))
+            if SCHEMES[self._root.partition(":")[0]] is AZURE:
+                # There a delete is a batch, which not every credential may send. Often none is needed.
+                self._require_present()
+            self._client.request(self.name, lambda store: store.delete_async(self._key))
         except FileNotFoundError:
             pass
         except RequestError as error:
@@ -114,12 +137,19 @@ class StoredObject(Remote):
             if not error.denied or self.exists():
                 raise
 
+    def _require_present(self) -> None:
+        try:
+            RemoteFile(self._client, self._key, self.name).close()
+        except RequestError as error:
+            if not error.denied:
+                raise
+
     @contextmanager
     def claim(self, save_id: str) -> Iterator[None]:
         for match in filter(None, map(_CLAIM.fullmatch, self.listing() or [])):
             self.is_claimed(match[1])
         marker = self._marker(save_id)
-        self._client.request(self.name, lambda store: store.put(marker._key, b""))
+        self._client.request(self.name, lambda store: store.put_async(marker._key, b""))
         try:
             yield
         finally:
@@ -130,7 +160,9 @@ class StoredObject(Remote):
         """Also removes a claim that has expired."""
         marker = self._marker(save_id)
         try:
-            made = self._client.request(marker.name, lambda store: store.head(marker._key))["last_modified"]
+            made = self._client.request(marker.name, lambda store: store.head_async(marker._key))[
+                "last_modified"
+            ]
         except FileNotFoundError:
             return False
         if datetime.now(UTC) - made < _CLAIM_LIFETIME:

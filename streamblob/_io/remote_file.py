@@ -31,6 +31,7 @@ class RemoteFile(File):
         self.name = name
         self._client = client
         self._key = key
+        self.modified: float | None = None
         self._version: object = None
         self._head: Any = b""
         self._copy: File | None = None
@@ -75,10 +76,10 @@ class RemoteFile(File):
             raise self._replaced() if error.status == _PAST_THE_END else error from None
         return MemoryFile(data, self.name, start)
 
-    def _range(self, start: int, end: int, store: Any) -> Any:
-        result = store.get(self._key, options={"range": (start, end)})
+    async def _range(self, start: int, end: int, store: Any) -> Any:
+        result = await store.get_async(self._key, options={"range": (start, end)})
         self._hold_version(result.meta)
-        data = result.bytes()
+        data = await result.bytes_async()
         if len(data) != min(end, self.size) - start:
             error = RequestError(f"{self.name}: the server sent {len(data)} bytes for {start} to {end}")
             error.passing = True
@@ -90,6 +91,8 @@ class RemoteFile(File):
         version = (meta["size"], meta["e_tag"] or meta["last_modified"])
         if self._version is None:
             self._version, self.size = version, meta["size"]
+            # obstore gives the epoch where a server gives no date.
+            self.modified = meta["last_modified"].timestamp() or None
         elif version != self._version:
             raise self._replaced()
 
@@ -113,14 +116,14 @@ class RemoteFile(File):
         try:
             self._client.request(self.name, partial(self._download, spool, place))
         except BaseException:
-            spool.close()  # This also stops a download that was left behind.
+            spool.close()
             raise
         return SpooledFile(spool, self.name)
 
-    def _download(self, spool: BinaryIO, place: str, store: Any) -> None:
-        result = store.get(self._key)
+    async def _download(self, spool: BinaryIO, place: str, store: Any) -> None:
+        result = await store.get_async(self._key)
         self._hold_version(result.meta)
         spool.seek(0)
-        for chunk in result.stream(_DOWNLOAD_CHUNK):
+        async for chunk in result.stream(_DOWNLOAD_CHUNK):
             with os_errors(place):
                 spool.write(chunk)

@@ -22,6 +22,13 @@ DEFAULT_PART_BYTES = 32 << 20
 MIN_PART_BYTES = 5 << 20
 _MAX_PARTS = 10_000
 _PARTS_IN_FLIGHT = 6
+# Parts so large that six would exceed this go fewer at a time.
+_BYTES_IN_FLIGHT = 1 << 30
+
+
+def part_size_for(nbytes: int, least: int) -> int:
+    """A store takes only so many parts. A tenth of them are left for headers and padding."""
+    return max(least, -(-nbytes * 10 // (_MAX_PARTS * 9)))
 
 
 @contextmanager
@@ -75,11 +82,11 @@ class _Upload(io.RawIOBase):
 
     def commit(self) -> None:
         if self._sending is None:
-            self._sending = self._start(self._part, use_multipart=False)
+            self._client.request(self._name, self._put_whole, sends_data=True)
         else:
             self._hand_over(self._part)
             self._hand_over(None)
-        result_of(self._sending)
+            result_of(self._sending)
 
     def abort(self) -> None:
         with self._changed:
@@ -88,15 +95,15 @@ class _Upload(io.RawIOBase):
         if self._sending:
             wait([self._sending], CLEANUP_SECONDS)
 
-    def _start(self, body: object, **options: object) -> Future[Any]:
-        return self._client.start(
-            self._name, lambda store: store.put(self._key, body, **options), upload=True
-        )
+    async def _put_whole(self, store: Any) -> None:
+        await store.put_async(self._key, self._part, use_multipart=False)
+
+    def _put_parts(self, store: Any) -> None:
+        at_once = min(_PARTS_IN_FLIGHT, max(2, _BYTES_IN_FLIGHT // self._part_size))
+        store.put(self._key, self._parts(), chunk_size=self._part_size, max_concurrency=at_once)
 
     def _hand_over(self, part: bytearray | None) -> None:
-        self._sending = self._sending or self._start(
-            self._parts(), chunk_size=self._part_size, max_concurrency=_PARTS_IN_FLIGHT
-        )
+        self._sending = self._sending or self._client.start_upload(self._name, self._put_parts)
         with self._changed:
             while self._queue:
                 check_cancelled()

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from .base import Location
-from .client import Client
+from .client import Client, Service
 from .faults import RequestError
 from .remote import Remote
 
@@ -53,7 +53,9 @@ class WebPath(Remote):
 
     def _client_at(self, path: str) -> Client:
         endpoint = f"{self._url.scheme}://{self._url.netloc}"
-        return Client(self._url._replace(path=path).geturl(), endpoint, self._options)
+        url = self._url._replace(path=path).geturl()
+        service = Service(endpoint, lambda stores, **options: stores.HTTPStore(url, **options))
+        return Client(lambda name: service, self._options)
 
     def child(self, basename: str) -> WebPath:
         if not self.basename:
@@ -77,9 +79,9 @@ class WebPath(Remote):
         return sorted(name for name in names if name.strip(".") and "/" not in name and name.isprintable())
 
     def exists(self) -> bool:
-        def is_no_page(store: Any) -> bool:
+        async def is_no_page(store: Any) -> bool:
             # The body is dropped unread. Some servers answer every path with their front page.
-            return "html" not in store.get(self._key).attributes.get("Content-Type", "")
+            return "html" not in (await store.get_async(self._key)).attributes.get("Content-Type", "")
 
         try:
             return self._client.request(self.name, is_no_page)

@@ -13,6 +13,7 @@ from .._devices.caller import Caller
 from .._formats import folders, index, registry
 from .._formats.base import MAX_CHUNK_BYTES, Format, Writer
 from .._io.base import Location
+from .._io.faults import UploadInterrupted
 from .._manifest import Contents, Item
 from .._meter import Meter
 from .._tensors.info import TensorInfo
@@ -162,6 +163,17 @@ class Destination:
             return [*(shard.name for shard in shards), await in_worker(save.commit, listed, shielded=True)]
 
     async def write_file(
+        self, location: Location, contents: Contents, fill: Fill, caller: Caller, meter: Meter
+    ) -> None:
+        location.expect(sum(item.info.nbytes for item in contents.items))
+        done = meter.done
+        while True:  # The location bounds how often it asks.
+            try:
+                return await self._write_once(location, contents, fill, caller, meter)
+            except UploadInterrupted:
+                meter.done = done
+
+    async def _write_once(
         self, location: Location, contents: Contents, fill: Fill, caller: Caller, meter: Meter
     ) -> None:
         sizes = Sizes.of(self.tuning, chunk_size=contents.chunk_size or self.writer.default_chunk_size)

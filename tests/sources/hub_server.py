@@ -9,13 +9,15 @@ class Hub:
     def __init__(self, server, cache):
         self.server = server
         self.options = {"hf_endpoint": server.url, "hf_cache_dir": cache, "hf_token": False}
+        self.git_hash = "sha1"
         self.commits = {}
         self.refs = {}
+        self.headers_of = lambda data: {"ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         self.spoil = lambda request: None
         server.script = self.answer
 
     def publish(self, files, ref="main"):
-        commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+        commit = hashlib.new(self.git_hash, repr(sorted(files.items())).encode()).hexdigest()
         self.commits[commit], self.refs[ref] = files, commit
         return commit
 
@@ -39,5 +41,5 @@ class Hub:
             return request.reply(200, json.dumps(info).encode())
         if (data := files.get(match[3])) is None:
             return request.reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        headers = {"X-Repo-Commit": commit, **self.headers_of(data)}
         request.reply(200, data, headers, self.spoil(request))

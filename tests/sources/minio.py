@@ -71,7 +71,7 @@ def signed(address, method, path, query="", body=b""):
 class Bucket:
     def __init__(self, address):
         self.address = address
-        self.name = f"bucket-{secrets.token_hex(4)}"
+        self.name = f"bucket{secrets.token_hex(4)}"
         self.url = f"s3://{self.name}"
         self.endpoint = f"http://{address}"
         self.options = {"endpoint": self.endpoint, "access_key_id": USER, "secret_access_key": PASSWORD}

@@ -1,7 +1,11 @@
 import json
+import shutil
+import ssl
+import subprocess
 import time
 from datetime import timedelta
 
+import pytest
 import safetensors.numpy
 import trio
 
@@ -22,6 +26,25 @@ def sharded(tensors):
     homes = {name: f"model-{n + 1:05}-of-{len(tensors):05}.safetensors" for n, name in enumerate(tensors)}
     files = {home: safetensors.numpy.save({name: tensors[name]}) for name, home in homes.items()}
     return {**files, "model.safetensors.index.json": json.dumps({"weight_map": homes}).encode()}
+
+
+def self_signed(folder):
+    """A server's TLS context for 127.0.0.1, and its certificate."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl to make a certificate")
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert"
+    names = "-subj /CN=test -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    subprocess.run(f"{make} {names}".split(), cwd=folder, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(folder / "cert", folder / "key")
+    return tls, (folder / "cert").read_bytes()
+
+
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def under(prefix, files):

@@ -2,8 +2,6 @@ import base64
 import functools
 import http.server
 import logging
-import shutil
-import ssl
 import subprocess
 import sys
 import threading
@@ -17,9 +15,17 @@ import pytest
 import safetensors.numpy
 
 import streamblob as sb
-from streamblob._io import faults
+from streamblob._io.retries import Retries
 from tests.sources.minio import free_port
-from tests.sources.support import QUICK_RETRIES, assert_cancels_promptly, sealed, sharded, under
+from tests.sources.support import (
+    QUICK_RETRIES,
+    assert_cancels_promptly,
+    eventually,
+    sealed,
+    self_signed,
+    sharded,
+    under,
+)
 from tests.sources.web_server import WebServer
 from tests.support import assert_same, random_tensors
 
@@ -98,8 +104,27 @@ def test_retries_are_bounded(web, url):
         load(url, retry_config={"retry_timeout": timedelta(0)})
 
 
+def test_times_may_be_plain_seconds(web, url):
+    pending = [FAULTS["stall"], FAULTS["503"]]
+    web.script = lambda request: pending.pop()(request) if pending else request.serve()
+    retries = {"retry_timeout": 60, "backoff": {"init_backoff": 0.001, "max_backoff": 1}}
+    assert_verified(load(url, retry_config=retries, client_options={"read_timeout": 0.5}))
+    for wrong in ({"retry_timeout": "soon"}, {"max_retries": -1}, {"backoff": {"max_backoff": -1}}):
+        with pytest.raises(ValueError, match="must be a"):
+            load(url, retry_config=wrong)
+
+
+@pytest.mark.parametrize("name", ["run#1/m.sblob", "why?/m.sblob", "a b/100%/ü.sblob"])
+def test_a_file_url_names_the_whole_path(tmp_path, name):
+    path = tmp_path / "root" / name
+    path.parent.mkdir(parents=True)
+    sb.sync.save(f"file://{path}", FEW)
+    assert [each for each in (tmp_path / "root").rglob("*") if each.is_file()] == [path]
+    assert_verified(sb.sync.load(path.as_uri()), FEW)
+
+
 def test_backoff_doubles_up_to_its_cap():
-    delays = faults.delays({"max_retries": 8, "backoff": faults.DEFAULT_BACKOFF})
+    delays = Retries({"max_retries": 8}).delays()
     for delay, most in zip(delays, [0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 5, 5], strict=True):
         assert most / 2 <= delay <= most
 
@@ -234,17 +259,12 @@ def test_wrong_endpoints_are_told_apart(web, caplog):
     assert_fails(f"{web.url}/{NAME}", sb.FormatError, "an HTML page", caplog)
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 def test_a_certificate_must_be_trusted(tmp_path, caplog):
-    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert"
-    names = "-subj /CN=test -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
-    subprocess.run(f"{make} {names}".split(), cwd=tmp_path, check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    tls, certificate = self_signed(tmp_path)
     with WebServer(tls) as web:
         web.files = sealed(tmp_path, FEW)
         assert_fails(f"{web.url}/{NAME}", sb.SourceError, "certificate is not trusted", caplog)
-        trusting = {"root_certificate": (tmp_path / "cert").read_bytes()}
+        trusting = {"root_certificate": certificate}
         assert_verified(load(f"{web.url}/{NAME}", client_options=trusting), FEW)
 
 
@@ -273,15 +293,16 @@ def test_malformed_urls(source, words):
 
 
 @pytest.mark.parametrize("when", ["answer", "body", "whole body"])
-async def test_a_stalled_server_is_cancelled(web, url, when):
+async def test_a_cancel_returns_at_once_and_hangs_up(web, url, when):
     def script(request):
         if when == "answer":
-            return request.stall_midway()
+            return request.stall_until_hung_up()
         stalls = request.range is None or (when == "body" and request.range[0])
-        request.serve(ranges=when == "body", spoil=request.stall_midway if stalls else None)
+        request.serve(ranges=when == "body", spoil=request.stall_until_hung_up if stalls else None)
 
     web.script = script
-    await assert_cancels_promptly(sb.load(url), web.stalled)
+    await assert_cancels_promptly(sb.load(url, tuning=TUNING), web.stalled)
+    eventually(lambda: not web.waiting)
 
 
 def test_fork_and_exit_with_requests_left_behind(web, url):

@@ -11,7 +11,7 @@ import safetensors.numpy
 import streamblob as sb
 from streamblob._save import sealing
 from tests.sources.minio import free_port
-from tests.sources.support import assert_cancels_promptly, sharded, under
+from tests.sources.support import assert_cancels_promptly, eventually, sharded, under
 from tests.support import assert_same, flip_bit, random_tensors
 
 TENSORS, NEWER = random_tensors(count=3), random_tensors(count=3, seed=1)
@@ -38,7 +38,7 @@ def test_only_the_weights_are_downloaded_and_hashed_once(hub, own_cache, monkeyp
     assert not list(hub.options["hf_cache_dir"].rglob("*crc32*"))
     monkeypatch.delattr(sealing, "scan")
     assert_same(load(hub), TENSORS)
-    assert hub.downloads() == sorted(files)
+    assert [name for name in hub.downloads() if name != "config.json"] == sorted(files)
 
 
 def test_revisions_files_and_folders(hub):
@@ -48,6 +48,17 @@ def test_revisions_files_and_folders(hub):
     assert_same(load(hub, f"@{first}"), TENSORS)
     assert_same(load(hub, "/unet"), NEWER)
     assert_same(load(hub, "@refs/pr/7/other.safetensors"), TENSORS)
+    assert_same(sb.sync.load("hf://models/org/name@main/unet", storage_options=hub.options), NEWER)
+
+
+def test_a_small_file_in_a_sha256_repository_is_checked_by_its_git_id(hub, own_cache):
+    hub.git_hash = "sha256"
+    hub.headers_of = lambda data: {"ETag": hashlib.sha256(b"blob %d\0" % len(data) + data).hexdigest()}
+    hub.publish({"model.safetensors": FILE})
+    assert_same(load(hub), TENSORS)
+    flip_bit(cached_weights(hub), len(FILE) - 1)
+    with pytest.raises(sb.ChecksumError, match="downloaded again"):
+        load(hub)
 
 
 def test_a_file_beside_the_weights_comes_from_their_commit(hub):
@@ -170,6 +181,28 @@ async def test_a_cancel_returns_at_once_and_stops_the_download(hub, monkeypatch)
     while list(blobs.glob("*.incomplete")) and time.monotonic() < deadline:
         time.sleep(0.01)
     assert not (blobs / hashlib.sha256(FILE).hexdigest()).exists()
+
+
+async def test_a_cancel_stops_a_download_through_xet(hub, monkeypatch, tmp_path):
+    def script(request):
+        if request.file == "token":
+            access = {"Cas-Url": f"{hub.server.url}/cas", "Access-Token": "t", "Token-Expiration": 2**32}
+            request.reply(200, b"{}", {f"X-Xet-{name}": value for name, value in access.items()})
+        elif request.file.startswith("cas"):
+            request.stall_until_hung_up()
+        else:
+            hub.answer(request)
+
+    pytest.importorskip("hf_xet")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setenv("HF_XET_TELEMETRY_ENABLED", "0")
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
+    xet = {"X-Xet-Hash": "a" * 64, "X-Xet-Refresh-Route": f"{hub.server.url}/token"}
+    hub.headers_of = lambda data: {"ETag": hashlib.sha256(data).hexdigest(), **xet}
+    hub.publish({"model.safetensors": FILE})
+    hub.server.script = script
+    await assert_cancels_promptly(sb.load("hf://org/name", storage_options=hub.options), hub.server.stalled)
+    eventually(lambda: not hub.server.waiting and not list(hub.options["hf_cache_dir"].rglob("*.incomplete")))
 
 
 @pytest.mark.hub

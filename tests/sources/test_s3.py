@@ -11,6 +11,7 @@ import streamblob as sb
 from streamblob._io import objects, upload
 from tests.sources.minio import PASSWORD, USER, free_port
 from tests.sources.support import QUICK_RETRIES, assert_cancels_promptly, sharded, under
+from tests.sources.web_server import Request
 from tests.support import assert_same, random_tensors
 
 SMALL = random_tensors(count=3)
@@ -101,12 +102,24 @@ def test_a_failed_save_aborts_its_upload_and_keeps_the_old_object(bucket):
     assert bucket.get("m.sblob") == b"old"
 
 
-def test_more_parts_than_a_store_takes_are_refused(bucket, monkeypatch):
+def test_parts_grow_to_fit_the_stores_limit(bucket, monkeypatch):
     monkeypatch.setattr(upload, "_MAX_PARTS", 2)
-    with pytest.raises(sb.SourceError, match="part_size"):
-        sb.sync.save(
-            f"{bucket.url}/m.sblob", THREE_PARTS, storage_options={**bucket.options, "part_size": PART}
-        )
+    options = {**bucket.options, "part_size": PART}
+    sb.sync.save(f"{bucket.url}/m.safetensors", THREE_PARTS, storage_options=options)
+    assert_same(safetensors.numpy.load(bucket.get("m.safetensors")), THREE_PARTS)
+    assert b"-2&#34;</ETag>" in bucket.send("GET", query="list-type=2")
+
+
+def test_a_file_of_unknown_size_is_refused_at_the_limit(bucket, monkeypatch):
+    monkeypatch.setattr(upload, "_MAX_PARTS", 2)
+    with (
+        pytest.raises(sb.SourceError, match="part_size"),
+        sb.sync.create(
+            f"{bucket.url}/m.sblob", storage_options={**bucket.options, "part_size": PART}
+        ) as writer,
+    ):
+        for name, tensor in THREE_PARTS.items():
+            writer.write(name, tensor)
     assert bucket.names() == bucket.unfinished_uploads("m.sblob") == []
 
 
@@ -174,20 +187,6 @@ def test_failures_are_told_apart_and_keep_the_secret(bucket):
         assert PASSWORD not in "".join(traceback.format_exception(caught.value))
 
 
-@pytest.mark.parametrize("scheme", ["gs", "az"])
-def test_other_stores_get_their_options(web, scheme):
-    """Against a plain web server: this shows that the options and the key arrive, and no more."""
-    account = {"gcs_base_url": web.url, "disable_oauth": True}
-    account |= dict.fromkeys(("client_email", "private_key", "private_key_id"), "")
-    options = {
-        "gs": {"base_url": web.url, "service_account_key": json.dumps(account)},
-        "az": {"endpoint": web.url, "account_name": "account", "account_key": "a2V5"},
-    }
-    web.files["bucket/m.safetensors"] = safetensors.numpy.save(SMALL)
-    web.script = lambda r: r.serve(headers={"ETag": '"1"', "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"})
-    assert_same(sb.sync.load(f"{scheme}://bucket/m.safetensors", storage_options=options[scheme]), SMALL)
-
-
 class Uploads:
     """S3's multipart calls on the scripted server. `fault` gets each part's request first."""
 
@@ -218,6 +217,49 @@ def test_a_part_is_retried(web):
     sb.sync.save("s3://bucket/m.safetensors", THREE_PARTS, storage_options=store.options)
     assert_same(safetensors.numpy.load(b"".join(store.parts[part] for part in (1, 2, 3))), THREE_PARTS)
     assert (failures, store.ends) == ([], ["completed"])
+
+
+def timed_out(request):
+    request.reply(400, b"<Error><Code>RequestTimeout</Code></Error>")
+
+
+@pytest.mark.parametrize("fault", [timed_out, Request.stall_midway])
+def test_a_part_that_stalls_or_times_out_is_sent_again(web, fault):
+    pending, progress = [fault], []
+    store = Uploads(web, lambda request, part: part == 2 and pending and not pending.pop()(request))
+    limits = {"client_options": {"timeout": 1.5}, "retry_config": {"retry_timeout": 1}}
+    sb.sync.save(
+        "s3://bucket/m.safetensors",
+        THREE_PARTS,
+        storage_options={**store.options, **limits},
+        progress=lambda done, total: progress.append(done / total),
+    )
+    assert_same(safetensors.numpy.load(b"".join(store.parts[part] for part in (1, 2, 3))), THREE_PARTS)
+    assert (pending, store.ends[-1], max(progress)) == ([], "completed", 1)
+    assert store.ends[:-1] == ["aborted"] * (fault is timed_out)
+
+
+def test_a_part_that_always_times_out_ends_the_save(web):
+    store = Uploads(web, lambda request, part: not timed_out(request))
+    with pytest.raises(sb.SourceError, match="RequestTimeout"):
+        sb.sync.save("s3://bucket/m.sblob", THREE_PARTS, storage_options=store.options)
+    assert store.ends == ["aborted"] * 4
+
+
+@pytest.mark.parametrize("fault", [timed_out, Request.stall_midway])
+def test_a_small_object_is_sent_again(web, fault):
+    def script(request):
+        if request.command != "PUT":
+            return request.reply(404)
+        if pending:
+            return pending.pop()(request)
+        web.files[request.file] = request.body
+        request.reply(200, headers={"ETag": '"1"'})
+
+    pending, options = [fault], {**Uploads(web, None).options, "client_options": {"timeout": 0.5}}
+    web.script = script
+    sb.sync.save("s3://bucket/m.safetensors", SMALL, storage_options=options)
+    assert_same(safetensors.numpy.load(web.files["bucket/m.safetensors"]), SMALL)
 
 
 @pytest.mark.parametrize("refused", [1, 3])

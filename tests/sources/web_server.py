@@ -60,6 +60,16 @@ class Request(BaseHTTPRequestHandler):
         self.server.released.wait()
         self.close_connection = True
 
+    def stall_until_hung_up(self, body=b""):
+        self.wfile.write(body[: len(body) // 2])
+        self.server.waiting.add(self)
+        self.server.stalled.set()
+        try:
+            self.connection.recv(1)
+        finally:
+            self.server.waiting.remove(self)
+            self.close_connection = True
+
     def flip_a_bit(self, body):
         self.wfile.write(body[:40] + bytes([body[40] ^ 1]) + body[41:])
 
@@ -78,6 +88,7 @@ class WebServer(ThreadingHTTPServer):
         self.files = {}
         self.script = Request.serve
         self.requests = []
+        self.waiting = set()
         self.lock = threading.Lock()
         self.stalled = threading.Event()
         self.released = threading.Event()
