@@ -1,9 +1,10 @@
 import hashlib
+import json
 import logging
 import os
 import time
 
-import huggingface_hub
+import huggingface_hub.constants
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -189,6 +190,14 @@ async def test_a_cancel_stops_a_download_through_xet(hub, monkeypatch, tmp_path)
             access = {"Cas-Url": f"{hub.server.url}/cas", "Access-Token": "t", "Token-Expiration": 2**32}
             request.reply(200, b"{}", {f"X-Xet-{name}": value for name, value in access.items()})
         elif request.file.startswith("cas"):
+            chunks = {"start": 0, "end": 1}
+            term = {"hash": "b" * 64, "unpacked_length": len(FILE), "range": chunks}
+            ranges = [{"chunks": chunks, "bytes": {"start": 0, "end": len(FILE) + 7}}]
+            xorbs = {"b" * 64: [{"url": f"{hub.server.url}/data", "ranges": ranges}]}
+            request.reply(
+                200, json.dumps({"offset_into_first_range": 0, "terms": [term], "xorbs": xorbs}).encode()
+            )
+        elif request.file == "data":
             request.stall_until_hung_up()
         else:
             hub.answer(request)
