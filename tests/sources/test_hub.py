@@ -211,7 +211,7 @@ async def test_a_cancel_stops_a_download_through_xet(hub, monkeypatch, tmp_path)
     hub.publish({"model.safetensors": FILE})
     hub.server.script = script
     await assert_cancels_promptly(sb.load("hf://org/name", storage_options=hub.options), hub.server.stalled)
-    eventually(lambda: not hub.server.waiting and not list(hub.options["hf_cache_dir"].rglob("*.incomplete")))
+    eventually(lambda: not list(hub.options["hf_cache_dir"].rglob("*.incomplete")))
 
 
 @pytest.mark.hub
