@@ -28,6 +28,8 @@ def locate_all(places: Iterable[Any], storage_options: Mapping[str, Any] | None)
 
 
 def _locate(place: Any, options: Mapping[str, Any], repos: hub.Repos) -> Location:
+    if isinstance(place, Location):
+        return place
     if isinstance(place, bytes | bytearray | memoryview):
         return BytesLocation(place)
     if not isinstance(place, str | os.PathLike):
