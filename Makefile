@@ -4,13 +4,23 @@ BIN = $(VENV)/bin
 # The CuPy that matches the driver, if there is one.
 CUDA_EXTRA = $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA Version: (12|13)\..*/[cuda\1]/p')
 
-.PHONY: demo test lint
+LIBRARY = streamblob/_native/libstreamblob.so
 
-demo: $(VENV)/.installed
+.PHONY: demo test test-slow lint native
+
+demo: $(VENV)/.installed native
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+test: $(VENV)/.installed-dev native
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.installed-dev native
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+
+# Installing builds it too. This follows edits, and takes warnings for errors.
+native: $(LIBRARY)
+$(LIBRARY): $(wildcard streamblob/_native/*.[ch]) | $(BIN)/python
+	$(BIN)/python scripts/build_native.py -Werror
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -6,17 +6,26 @@ import copy
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
+import numpy as np
+
+from ._columns import Columns, view_of
 from ._io.base import File
-from ._manifest import Entry, Manifest
+from ._manifest import Entry, Manifest, check_table
+from ._native import Ints, Table
+from ._tensors.info import TensorInfo, renamed
+from ._tensors.memory import Span
 from ._tensors.part import positions_in
+from ._tensors.ties import tied
 from ._tensors.tree import DROP, Ref, map_leaves
 from .errors import ChecksumError, FormatError, checksum_failure, some_of
 
 _SAMPLED_FILES = 4
+# More than any read passes over, so that none runs from one source into the next.
+_BETWEEN_SOURCES = 1 << 20
 
 
 @dataclass(eq=False)
@@ -27,8 +36,8 @@ class Shard:
     manifest: Manifest
 
     @cached_property
-    def check_starts(self) -> list[int]:
-        return [check.offset for check in self.manifest.checks]
+    def columns(self) -> Columns:
+        return Columns.of(self.manifest.entries)
 
     @cached_property
     def _spans(self) -> list[tuple[int, int, str]]:
@@ -52,89 +61,150 @@ class Shard:
         )
 
 
-class Catalog:
-    """A checkpoint's tensors by name, its metadata, and its other values."""
+def bases_of(sizes: Sequence[int]) -> Ints:
+    """Puts sources of these sizes side by side on one line of positions."""
+    spaced = np.array(sizes, np.int64) + _BETWEEN_SOURCES
+    return np.cumsum(spaced) - spaced
 
-    def __init__(self, shards: Sequence[Shard], name: str, homes: Mapping[str, Shard] | None = None) -> None:
-        """`homes` gives the order of names and, for a name that two files hold, the one that counts."""
-        self.name = name
-        self.shards = shards
-        self.remote = any(shard.file.remote for shard in shards)
-        self.entries: dict[str, Entry] = {}
-        self.metadata: dict[str, Any] = {}
-        self.tree: Any = DROP
-        self.unreadable = {name: why for shard in shards for name, why in shard.manifest.unreadable.items()}
-        parts: dict[str, list[Entry]] = {}
-        for number, shard in enumerate(shards):
-            self._add(number, shard, homes or {}, parts)
-        self.entries.update({tensor: self._joined(each) for tensor, each in parts.items()})
-        if homes:
-            self._put_first(homes)
 
-    def _add(
-        self, number: int, shard: Shard, homes: Mapping[str, Shard], parts: dict[str, list[Entry]]
+class Sources:
+    """The files or the memory that a Program reads."""
+
+    def __init__(
+        self, shards: Sequence[Shard] = (), spans: Sequence[Span] = (), *, verify: bool = True
     ) -> None:
-        for entry in shard.manifest.entries:
-            name = entry.info.name
-            for tile in entry.tiles:
-                tile.storage.file = number
-            known = self.entries.setdefault(name, entry)
-            if _are_parts_of_one(known, entry):
-                parts.setdefault(name, [known]).append(entry)
-            elif known is entry:
-                continue
-            elif name not in homes:
-                other = self.shards[known.tiles[0].storage.file].file.name
-                raise FormatError(f"the tensor {name!r} is in both {other} and {shard.file.name}")
-            elif homes[name] is shard:
-                self.entries[name] = entry
-        self.metadata = {**self.metadata, **shard.manifest.metadata, **self.metadata}
-        self.tree = _merged(self.tree, shard.manifest.tree)
+        self.shards = shards
+        self.spans = spans
+        self.verify = verify
+        self.remote = any(shard.file.remote for shard in shards)
+        self.bases = bases_of([shard.file.size for shard in shards] or [span.length for span in spans])
 
-    def _joined(self, parts: list[Entry]) -> Entry:
-        info = parts[0].info
-        whole = next((part for part in parts if part.tiles[0].region is None), None)
-        # Ranks that hold the same region are replicas, and one of them will do.
-        tiles = {
-            tile.region: tile for part in parts for tile in part.tiles if tile.region and all(tile.region)
-        }
-        if tiles if whole else not _cover_exactly(info.shape, tuple(tiles)):
-            raise FormatError(
-                f"{self.name}: the parts of {info.name!r} found here do not make up its shape"
-                f" {info.shape}. Load the files of all the ranks that saved it together"
-            )
-        return whole or Entry(info, tuple(tiles.values()) or parts[0].tiles)
+    @cached_property
+    def checks(self) -> Table:
+        """Those of all files, by position."""
+        tables = [check_table(shard.manifest.checks) for shard in self.shards if self.verify]
+        checks = np.concatenate([check_table([]), *tables])
+        checks["start"] += np.repeat(self.bases[: len(tables)], list(map(len, tables)))
+        return checks if checks["length"].all() else checks[checks["length"] > 0]
 
-    def _put_first(self, names: Iterable[str]) -> None:
-        self.entries = {**{name: self.entries[name] for name in names}, **self.entries}
-
-    def settle_tree(self) -> Catalog:
-        """Make the tree and the tensors agree: the same names, in the order in which they were saved."""
-        if self.tree is DROP:
-            return self
-        named = tensor_names(self.tree)
-        if absent := [name for name in named if name not in self.entries]:
-            raise FormatError(
-                f"{self.name}: lacks tensors that it names ({some_of(absent)}). Is it one shard of several?"
-            )
-        self._put_first(named)
-        if isinstance(self.tree, dict):
-            self.tree.update({name: Ref(name) for name in self.entries if name not in named})
-        return self
+    def locate(self, position: int) -> tuple[int, int]:
+        """The number of a source, and the offset in it."""
+        number = int(np.searchsorted(self.bases, position, "right")) - 1
+        return number, position - int(self.bases[number])
 
     def is_cold(self) -> bool:
         """Whether reads will wait on a disk, going by a few of the files."""
         sample = self.shards[:: len(self.shards) // _SAMPLED_FILES + 1]
         return any(shard.file.is_cold(0, shard.file.size) for shard in sample)
 
+
+class Catalog:
+    """A checkpoint's tensors by name, its metadata, and its other values.
+
+    Attributes:
+        rows: each tensor's in `columns`, in the checkpoint's order.
+    """
+
+    def __init__(self, shards: Sequence[Shard], name: str, homes: Mapping[str, Shard] | None = None) -> None:
+        """`homes` gives the order of names and, for a name that two files hold, the one that counts."""
+        self.name = name
+        self.shards = shards
+        self.sources = Sources(shards)
+        self.metadata: dict[str, Any] = {}
+        self.tree: Any = DROP
+        self.unreadable = {name: why for shard in shards for name, why in shard.manifest.unreadable.items()}
+        for shard in shards:
+            self.metadata = {**self.metadata, **shard.manifest.metadata, **self.metadata}
+            self.tree = _merged(self.tree, shard.manifest.tree)
+        self.columns = Columns.joined([shard.columns for shard in shards])
+        self.rows = dict(zip(self.columns.names, range(len(self.columns)), strict=True))
+        if len(self.rows) < len(self.columns) or any(
+            tiles[0].region for tiles in self.columns.tiles.values()
+        ):
+            self._settle_repeats(homes or {})
+        if homes:
+            self._put_first(homes)
+
+    @classmethod
+    def of_memory(cls, entries: Sequence[Entry], spans: Sequence[Span], name: str) -> Catalog:
+        """Each storage's `file` is its place among the spans."""
+        catalog = cls((), name)
+        catalog.columns, catalog.sources = Columns.of(entries), Sources(spans=spans)
+        catalog.columns.tensors["file"] = [entry.tiles[0].storage.file for entry in entries]
+        catalog.rows = {entry.info.name: row for row, entry in enumerate(entries)}
+        return catalog
+
+    def infos(self) -> dict[str, TensorInfo]:
+        layouts, layout = self.columns.layouts, self.columns.tensors["layout"].tolist()
+        return {name: renamed(layouts[layout[row]], name) for name, row in self.rows.items()}
+
+    def _settle_repeats(self, homes: Mapping[str, Shard]) -> None:
+        """A name in several files is one tensor that ranks saved in parts, or has a home."""
+        columns, files = self.columns, self.columns.tensors["file"].tolist()
+        joined: dict[int, Entry] = {}
+        for first, *others in tied(range(len(columns)), columns.names):
+            name, parts = columns.names[first], [first]
+            self.rows[name] = first
+            for row in others:
+                if _are_parts_of_one(columns[self.rows[name]], columns[row]):
+                    parts.append(row)
+                elif name not in homes:
+                    one, other = (self.shards[files[each]].file.name for each in (first, row))
+                    raise FormatError(f"the tensor {name!r} is in both {one} and {other}")
+                elif homes[name] is self.shards[files[row]]:
+                    self.rows[name] = row
+            if len(parts) > 1 or (first in columns.tiles and columns.tiles[first][0].region):
+                self.rows[name], entry = self._joined({row: columns[row] for row in parts})
+                joined[self.rows[name]] = entry
+        for rows in tied(list(joined), map(view_of, joined.values())):
+            for row in filter(columns.tiles.__contains__, rows):
+                columns.tiles[row] = joined[row].tiles
+                columns.tensors["tie"][row] = len(columns) + rows[0]
+
+    def _joined(self, parts: dict[int, Entry]) -> tuple[int, Entry]:
+        first, (info, first_tiles) = next(iter(parts.items()))
+        whole = next((part for part in parts.items() if part[1].tiles[0].region is None), None)
+        # Ranks that hold the same region are replicas, and one of them will do.
+        tiles = {
+            tile.region: tile
+            for part in parts.values()
+            for tile in part.tiles
+            if tile.region and all(tile.region)
+        }
+        if tiles if whole else not _cover_exactly(info.shape, tuple(tiles)):
+            raise FormatError(
+                f"{self.name}: the parts of {info.name!r} found here do not make up its shape"
+                f" {info.shape}. Load the files of all the ranks that saved it together"
+            )
+        return whole or (first, Entry(info, tuple(tiles.values()) or first_tiles))
+
+    def _put_first(self, names: Iterable[str]) -> None:
+        self.rows = {**{name: self.rows[name] for name in names}, **self.rows}
+
+    def settle_tree(self) -> Catalog:
+        """Make the tree and the tensors agree: the same names, in the order in which they were saved."""
+        if self.tree is DROP:
+            return self
+        named = tensor_names(self.tree)
+        if absent := [name for name in named if name not in self.rows]:
+            raise FormatError(
+                f"{self.name}: lacks tensors that it names ({some_of(absent)}). Is it one shard of several?"
+            )
+        self._put_first(named)
+        if isinstance(self.tree, dict):
+            self.tree.update({name: Ref(name) for name in self.rows if name not in named})
+        return self
+
     def without_checks(self) -> Catalog:
         unchecked = copy.copy(self)
-        unchecked.shards = [Shard(s.file, replace(s.manifest, checks=[], checked=False)) for s in self.shards]
+        unchecked.sources = Sources(self.shards, self.sources.spans, verify=False)
         return unchecked
 
     def unverified(self, numbers: Iterable[int] | None = None) -> list[str]:
+        if not self.shards:
+            return [] if self.sources.verify else [self.name]
         shards = self.shards if numbers is None else [self.shards[number] for number in sorted(numbers)]
-        return [shard.file.name for shard in shards if not shard.manifest.checked]
+        return [shard.file.name for shard in shards if not (shard.manifest.checked and self.sources.verify)]
 
 
 def tensor_names(tree: Any) -> dict[str, None]:
@@ -146,7 +216,7 @@ def tensor_names(tree: Any) -> dict[str, None]:
 def _are_parts_of_one(first: Entry, second: Entry) -> bool:
     alike = (first.info.dtype, first.info.shape) == (second.info.dtype, second.info.shape)
     # An empty tensor is whole on every rank.
-    both_empty = first is not second and not first.info.nbytes
+    both_empty = not first.info.nbytes
     return alike and (both_empty or first.tiles[0].region is not None or second.tiles[0].region is not None)
 
 

@@ -1,4 +1,4 @@
-"""What a file holds and where: the one thing that formats hand to the pipeline."""
+"""What a file holds and where: the one thing that formats hand to the engine."""
 
 from __future__ import annotations
 
@@ -6,6 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ._native import CHECK, Table
 from ._tensors.info import Shape, TensorInfo
 from ._tensors.tree import DROP
 
@@ -43,6 +46,10 @@ class Check(NamedTuple):
     crc: int
 
 
+def check_table(checks: Sequence[Check] | Table) -> Table:
+    return np.asarray(checks, CHECK)
+
+
 @dataclass(eq=False, slots=True)
 class Storage:
     """A run of bytes that tensors view. Tensors that view one storage alike are tied.
@@ -61,7 +68,7 @@ class Storage:
     @classmethod
     def at(cls, offset: int, nbytes: int) -> Storage:
         """Raw bytes that lie in one piece."""
-        return _InOnePiece(offset, nbytes) if nbytes else cls(0)
+        return cls(nbytes, (Extent(offset, nbytes),) if nbytes else ())
 
     @classmethod
     def of(cls, data: bytes) -> Storage:
@@ -76,21 +83,6 @@ class Storage:
     def is_one_piece(self) -> bool:
         """Whether the file has all its bytes as they are, from `start` on."""
         return len(self.extents) == 1 and self.extents[0][1:] == (self.nbytes, 0, None) and not self.inline
-
-
-class _InOnePiece(Storage):
-    """Makes its extent on demand: with 100,000 tensors, the garbage collector's time goes by objects."""
-
-    __slots__ = ("start",)
-    start: int
-    is_one_piece = True
-
-    def __init__(self, start: int, nbytes: int) -> None:
-        self.start, self.nbytes, self.inline, self.file = start, nbytes, None, 0
-
-    @property
-    def extents(self) -> Sequence[Extent]:  # type: ignore[override]
-        return (Extent(self.start, self.nbytes),)
 
 
 class Fixes(NamedTuple):
@@ -108,6 +100,7 @@ class Tile(NamedTuple):
         offset: of the first element, in bytes.
         strides: in elements, none negative. None means dense, in the tensor's `dim_order`.
         region: the indices held in each dimension, ascending. None means the whole tensor.
+        byte_strides: instead of `strides`, for memory, whose steps may be anything.
     """
 
     storage: Storage
@@ -115,6 +108,7 @@ class Tile(NamedTuple):
     strides: Shape | None = None
     fixes: Fixes | None = None
     region: tuple[range, ...] | None = None
+    byte_strides: Shape | None = None
 
 
 class Entry(NamedTuple):
@@ -134,6 +128,7 @@ class Manifest:
     """One file's tensors, checksums and other values.
 
     Attributes:
+        entries: a list or, from a parser that may meet very many, `Columns`.
         checks: over tensor bytes, ascending and disjoint. The parser itself checks what it reads.
         checked: whether checksums cover every tensor and its description.
         tree: the values as they were nested, with a `Ref` for each tensor; `DROP` if the file is flat.
@@ -143,8 +138,8 @@ class Manifest:
         unreadable: the parts that cannot be read, by name, each with the reason.
     """
 
-    entries: list[Entry]
-    checks: list[Check] = field(default_factory=list)
+    entries: Sequence[Entry]
+    checks: Sequence[Check] | Table = field(default_factory=list)
     checked: bool = False
     metadata: dict[str, Any] = field(default_factory=dict)
     tree: Any = DROP

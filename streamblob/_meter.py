@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from time import perf_counter
 
+from ._native import STAGES
 from ._report import Report
 
 # While this holds a list, calls append (thread, stage, start, end) to it. The benchmark draws them.
@@ -81,6 +82,23 @@ class Clock:
         if self._timeline is not None:
             self._timeline.append((threading.get_ident(), stage, self._last, now))
         self._last = now
+
+    @property
+    def keeps_laps(self) -> bool:
+        return self._timeline is not None
+
+    def add_native(
+        self, bytes_read: int, nanoseconds: Iterable[int], laps: Iterable[tuple[int, ...]]
+    ) -> None:
+        """Take over the native loop's account of the time since the last lap. Its clock is the same."""
+        self.bytes_read += bytes_read
+        for stage, spent in zip(STAGES, nanoseconds, strict=True):
+            if spent:
+                self._stages[stage] += spent / 1e9
+        if self._timeline is not None:
+            thread = threading.get_ident()
+            self._timeline += [(thread, STAGES[stage], start / 1e9, end / 1e9) for stage, start, end in laps]
+        self._last = perf_counter()
 
     def __enter__(self) -> Clock:
         return self

@@ -1,33 +1,37 @@
-"""The pipeline's sizes and counts, and their defaults for this machine."""
+"""The engine's sizes and counts, and their defaults for this machine."""
 
 from __future__ import annotations
 
-import math
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ._devices.caller import Caller
 from ._devices.staging import KEPT_PINNED_BYTES
 from ._devices.transfers import Transfers
-from ._io.base import ALIGNMENT
+from ._native import ALIGNMENT
+from ._resources import usable_cores
 
 # Every chunk and buffer is a multiple of the widest element, so that none ends inside one.
 GRAIN = 16
-# A 4 MiB record with its header. Larger buffers fall out of the cache between read and checksum,
-# and smaller ones queue for the GIL.
+# A 4 MiB record with its header. Disks, networks and the link to a GPU are slower with less.
 _BUFFER_SIZE = (4 << 20) + 4096
-_RUN_SIZE = 64 << 20
+# What is cast or gathered should still be in the core's own cache by then.
+_CACHED_BUFFER_SIZE = 512 << 10
+_RUN_SIZE = 16 << 20
+# The runs in a batch for each worker. In place, damage leaves a whole batch untrusted.
+_MOST_RUNS, _IN_PLACE_RUNS = 16, 2
+_STREAMED_BATCHES = 4
 _MIN_WORKERS, _MAX_WORKERS, _REMOTE_WORKERS = 4, 16, 28
-_SPARE_BUFFERS = 4
+# One is filled while the other is copied.
+_BUFFERS_PER_WORKER = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """Overrides for the pipeline. What is left as None suits the machine and the source.
+    """Overrides for the engine. What is left as None suits the machine and the source.
 
     Attributes:
         workers: threads that read, checksum and start copies.
@@ -71,30 +75,45 @@ class Sizes(NamedTuple):
         cls,
         tuning: Tuning | None,
         *,
-        nbytes: int = 0,
         remote: bool = False,
         cold: bool = False,
+        gpu: bool = False,
+        converts: bool = False,
         chunk_size: int = 0,
-        streaming: bool = False,
     ) -> Sizes:
-        """`nbytes` is the whole job, which is cut so that every worker has some of it until the end."""
+        """With `converts`, some bytes are cast or gathered on their way, out of each worker's scratch."""
         tuning = tuning or Tuning()
         # A disk is fast only while many reads wait on it, however few the cores.
         local_workers = _MAX_WORKERS if cold else max(_MIN_WORKERS, min(_MAX_WORKERS, usable_cores()))
         workers = tuning.workers or (_REMOTE_WORKERS if remote else local_workers)
-        buffer_size = round_up(max(tuning.buffer_size or _BUFFER_SIZE, chunk_size))
-        affordable = max(1, KEPT_PINNED_BYTES // (buffer_size + 2 * ALIGNMENT))
-        under_way = min(nbytes // 4, tuning.read_ahead) if streaming else nbytes // 4
-        run_size = buffer_size if remote else max(buffer_size, min(_RUN_SIZE, under_way // workers))
+        usual = _BUFFER_SIZE
+        if converts and not remote:
+            # Beside a GPU, scratch and pinned buffers share one budget.
+            usual = _BUFFER_SIZE // 2 if gpu else usual if cold else _CACHED_BUFFER_SIZE
+        buffer_size = round_up(max(tuning.buffer_size or usual, chunk_size))
+        affordable = KEPT_PINNED_BYTES // (buffer_size + 2 * ALIGNMENT)
+        affordable = max(1, affordable - min(workers, affordable // 2) * converts)
+        buffers = tuning.buffers or min(_BUFFERS_PER_WORKER * workers, affordable)
         return cls(
-            workers,
+            min(workers, buffers) if gpu else workers,
             buffer_size,
-            tuning.buffers or min(workers + _SPARE_BUFFERS, affordable),
-            tuning.run_size or run_size,
+            buffers,
+            tuning.run_size or (buffer_size if remote else _RUN_SIZE),
             tuning.read_ahead,
             tuning.streams,
             False if tuning.direct_io is None and _ranks_share_the_cache() else tuning.direct_io,
         )
+
+    def batch_limits(self, *, streaming: bool, in_place: bool, decoding: bool) -> Iterator[int]:
+        """The first is small, so that reading starts at once. Later ones grow: each needs the GIL."""
+        runs = self.run_size * (
+            1 if decoding else self.workers * (_IN_PLACE_RUNS if in_place else _MOST_RUNS)
+        )
+        most = min(runs, max(1, self.read_ahead // _STREAMED_BATCHES)) if streaming else runs
+        size = self.run_size * self.workers
+        while True:
+            yield min(size, most)
+            size = min(4 * size, most)
 
     def transfers(self, caller: Caller) -> Transfers:
         return Transfers(
@@ -117,18 +136,3 @@ def _ranks_share_the_cache() -> bool:
 
 def round_up(nbytes: int) -> int:
     return nbytes + -nbytes % GRAIN
-
-
-def usable_cores() -> int:
-    """The cores that this process may use: a container often sees many more than it is allowed."""
-    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(visible, _cgroup_quota() or visible)
-
-
-@cache
-def _cgroup_quota() -> int | None:
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return math.ceil(int(quota) / int(period))
-    except (OSError, ValueError):
-        return None

@@ -29,10 +29,34 @@ class _Unlimited:
 _UNLIMITED = cast(trio.CapacityLimiter, _Unlimited())
 
 
+_running = trio.lowlevel.RunVar("running", 0)
+
+
 async def in_worker(function: Callable[..., R], *args: Any, shielded: bool = False) -> R:
-    """Run on a worker thread. If `shielded`, it starts and ends whether or not the call is cancelled."""
+    """Run on a worker thread. If `shielded`, it starts and ends whether or not the call is cancelled.
+
+    Where the system gives no more threads, it waits for one of the call's own or, with none, runs here.
+    """
+    has_started = False
+
+    def run() -> R:
+        nonlocal has_started
+        has_started = True
+        return function(*args)
+
     with trio.CancelScope(shield=True) if shielded else nullcontext():
-        return await trio.to_thread.run_sync(function, *args, limiter=_UNLIMITED)
+        while True:
+            _running.set(_running.get() + 1)
+            try:
+                return await trio.to_thread.run_sync(run, limiter=_UNLIMITED)
+            except RuntimeError:
+                if has_started:
+                    raise
+            finally:
+                _running.set(_running.get() - 1)
+            if not _running.get():
+                return function(*args)
+            await trio.sleep(POLL_SECONDS)
 
 
 @asynccontextmanager

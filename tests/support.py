@@ -3,6 +3,8 @@
 import numpy as np
 
 import streamblob as sb
+from streamblob._io.base import File
+from streamblob._io.local_file import LocalFile
 
 # Small enough that a few kilobytes span many reads, runs and batches.
 TINY = sb.Tuning(workers=3, buffer_size=256, buffers=2, run_size=512, read_ahead=1024)
@@ -35,6 +37,12 @@ def assert_same(actual, expected):
         assert str(got.dtype).removeprefix("torch.") == str(want.dtype).removeprefix("torch."), name
         assert tuple(got.shape) == tuple(want.shape), name
         assert raw_bytes(got) == raw_bytes(want), name
+
+
+def read_through(monkeypatch, read_into):
+    """Have the native loop call `read_into(file, offset, views)` for local bytes, as for remote ones."""
+    monkeypatch.setattr(LocalFile, "lent", File.lent)
+    monkeypatch.setattr(LocalFile, "read_into", read_into)
 
 
 def flip_bit(path, offset, bit=0):

@@ -50,7 +50,7 @@ def start_save(
         max_shard_size=max_shard_size,
         tuning=tuning,
     )
-    origin = InMemory(values, "off", tuning)
+    origin = InMemory(values, "off")
 
     async def checked_copy() -> Any:
         await in_worker(destination.settle)

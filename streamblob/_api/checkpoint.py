@@ -14,7 +14,7 @@ from .._formats.owners import Owner
 from .._meter import Meter
 from .._open.opener import Opened
 from .._open.parsing import read_small
-from .._plan.outputs import Select
+from .._plan.wanted import Select
 from .._report import Report
 from .._tensors.info import TensorInfo
 from .._tuning import Tuning
@@ -109,7 +109,7 @@ class _Checkpoint(Resource):
         self._opened = await self._stored.open(self._files.resources, Meter())
         files, catalog = self._opened.files, self._opened.catalog
         self.passed_over = self._stored.passed_over
-        self.tensors = MappingProxyType({name: entry.info for name, entry in catalog.entries.items()})
+        self.tensors = MappingProxyType(catalog.infos())
         self.metadata = dict(catalog.metadata)
         self.format = files[0].format.name
         self.files = tuple(shard.file.name for shard in catalog.shards)

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._io.locate import locate
 from .._meter import Meter
-from .._plan.outputs import (
+from .._plan.wanted import (
     Select,
     read_dtype,
     read_select,

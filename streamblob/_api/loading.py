@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Any, Literal
 
 from .._catalog import Catalog, tensor_names
 from .._devices.caller import Caller
 from .._devices.placement import DeviceOption, Placement
 from .._meter import Meter
-from .._plan.outputs import Output, Select, fresh_outputs, read_dtype, read_select, wanted_from
+from .._plan.outputs import Outputs, fresh_outputs
 from .._plan.targets import Targets
+from .._plan.wanted import Select, read_dtype, read_select, wanted_from
 from .._report import Report
-from .._run.reading import Reading
+from .._run.reading import Filled, Reading
 from .._tensors.tree import DROP
 from .._tuning import Tuning
 from .._workers import first_error, in_worker
@@ -46,12 +48,12 @@ class Request:
         """Whether it names no tensor, and so can take them as a pipe brings them."""
         return not isinstance(self.choice, dict)
 
-    def outputs(self, catalog: Catalog, *, keep_order: bool = False) -> list[Output]:
+    def outputs(self, catalog: Catalog, *, keep_order: bool = False) -> Outputs:
         wanted = wanted_from(catalog, self.choice)
-        if repeated := [each.key for each in wanted if each.key in self.keys]:
+        if repeated := self.keys and [key for key in wanted.keys if key in self.keys]:
             raise FormatError(f"{catalog.name}: holds {some_of(repeated)} more than once")
-        self.keys.update(dict.fromkeys(each.key for each in wanted))
-        return fresh_outputs(wanted, self.placement, self.dtype, keep_order=keep_order)
+        self.keys.update(dict.fromkeys(wanted.keys))
+        return fresh_outputs(catalog.columns, wanted, self.placement, self.dtype, keep_order=keep_order)
 
 
 def load(
@@ -95,14 +97,15 @@ def load_from(origin: Origin, request: Request, progress: Progress | None) -> Jo
         tensors: dict[str, Any] = {}
         metadata, tree = {}, DROP
 
-        def deliver(outputs: list[Output]) -> None:
-            for output in outputs:
-                tensors.update(dict.fromkeys(output.keys, output.take().owner))
+        async def deliver(batch: Filled) -> None:
+            tensors.update(batch.arrays())
 
         async def use(catalog: Catalog) -> None:
             nonlocal metadata, tree
             metadata, tree = catalog.metadata, DROP if request.renames else catalog.tree
             outputs = await in_worker(request.outputs, catalog)
+            # In the order of the result, which each batch then fills in.
+            tensors.update(dict.fromkeys(islice(request.keys, len(tensors), None)))
             caller = request.placement.caller
             await Reading(catalog, outputs, caller=caller, tuning=request.tuning, meter=request.meter).run(
                 deliver
@@ -113,8 +116,8 @@ def load_from(origin: Origin, request: Request, progress: Progress | None) -> Jo
             await origin.use(use, request.meter, piecemeal=request.is_open_ended)
             # From a pipe, the saved order is known only at the end.
             saved = tensor_names(tree) if tree is not DROP and request.is_open_ended else {}
-            pairs = ((key, tensors[key]) for key in {**saved, **request.keys} if key in tensors)
-            return Weights(pairs, origin.report(request.meter), dict(metadata), tree)
+            ordered = {key: tensors[key] for key in saved if key in tensors} | tensors if saved else tensors
+            return Weights(ordered.items(), origin.report(request.meter), dict(metadata), tree)
         finally:
             tensors.clear()
 
@@ -149,7 +152,7 @@ def load_into(
     """
     origin: Origin
     if isinstance(source, Mapping):
-        origin = InMemory(source, verify, tuning)
+        origin = InMemory(source, verify)
     else:
         origin = Stored(source, format, storage_options, verify)
     return fill_from(origin, targets, missing, unexpected, select, tuning, progress)
@@ -171,19 +174,19 @@ def fill_from(
     meter = Meter()
     choice = read_select(select)
     memory = Targets(targets)
-    caller = Caller.capture(memory.gpus)
+    caller = Caller.capture(memory.gpus | origin.gpus)
     skipped: dict[str, Any] = {}
 
     async def use(catalog: Catalog) -> None:
         lenient = {"allow_missing": missing == "ignore", "allow_unexpected": unexpected == "ignore"}
-        match = await in_worker(lambda: memory.match(wanted_from(catalog, choice), catalog.name, **lenient))
+        match = await in_worker(lambda: memory.match(catalog, wanted_from(catalog, choice), **lenient))
         skipped.update(missing=match.missing, unexpected=match.unexpected)
         reading = Reading(catalog, match.outputs, caller=caller, tuning=tuning, meter=meter)
         try:
             await reading.run()
         except BaseException as raised:
             if isinstance(error := first_error(raised), StreamBlobError):
-                error.untrusted = tuple(key for output in reading.unfinished for key in output.keys)
+                error.untrusted = tuple(reading.untrusted)
             raise
         finally:
             memory.note_written(match.outputs)

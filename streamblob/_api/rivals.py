@@ -38,7 +38,7 @@ async def refuse_if_different(chosen: Catalog, rival: Rival) -> None:
             other = (await opener.open(rival.locations, Meter())).catalog
         except (FormatError, TruncatedError, FileNotFoundError):
             return  # Such as a Git LFS pointer, which is no model to anyone.
-        ours, theirs = _infos(chosen), _infos(other)
+        ours, theirs = chosen.infos(), other.infos()
         # One format may hold a tie once where another holds it twice.
         fewer, more = sorted((ours, theirs), key=len)
         if any(name not in more or _kind(info) != _kind(more[name]) for name, info in fewer.items()):
@@ -50,10 +50,6 @@ async def refuse_if_different(chosen: Catalog, rival: Rival) -> None:
         extra = [_sample(info) for name, info in theirs.items() if name not in ours and info.nbytes]
         if extra and not {*await _bytes_of(other, extra)} <= {*await _bytes_of(other, parts)}:
             raise rival.error
-
-
-def _infos(catalog: Catalog) -> dict[str, TensorInfo]:
-    return {name: entry.info for name, entry in catalog.entries.items()}
 
 
 def _kind(info: TensorInfo) -> tuple[Any, ...]:

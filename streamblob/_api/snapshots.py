@@ -5,17 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from .._catalog import Catalog
-from .._devices.caller import Caller
 from .._devices.placement import Place
 from .._meter import Meter
-from .._plan.outputs import (
-    Output,
-    Wanted,
-)
-from .._run.reading import Reading
+from .._plan.outputs import Form, Outputs
+from .._run.reading import Filled, Reading
 from .._save.values import note_origin
+from .._tensors.info import TensorInfo, renamed
 from .._tensors.memory import framework_of
 from .._tensors.serializers import rebuilt
+from .._tensors.ties import numbered
 from .._tensors.tree import Ref, map_leaves
 from .._tuning import Tuning
 from ..errors import FormatError, some_of
@@ -29,7 +27,7 @@ def snapshot(values: Any, *, tuning: Tuning | None = None) -> Job[Any]:
     Ties, layouts and the devices that `save` records are kept. torch tensors stay torch tensors, and
     all others become NumPy arrays.
     """
-    origin = InMemory(values, "off", tuning)
+    origin = InMemory(values, "off")
 
     async def work() -> Any:
         return rebuilt(await host_copy(origin, tuning))
@@ -48,16 +46,21 @@ async def host_copy(origin: InMemory, tuning: Tuning | None) -> Any:
     copies: dict[str, Any] = {}
 
     async def use(catalog: Catalog) -> None:
-        outputs = []
-        for info, aliases, _ in taken.items:
-            place = Place("torch" if framework_of(taken.memories[info.name].owner) == "torch" else "numpy")
-            outputs.append(Output(Wanted(info.name, catalog.entries[info.name]), info, place))
-            outputs[-1].keys += aliases
-        await Reading(catalog, outputs, caller=Caller(), tuning=tuning, meter=meter).run()
-        for output in outputs:
-            array = output.take().owner
-            note_origin(array, output.info)
-            copies.update(dict.fromkeys(output.keys, array))
+        def place_of(info: TensorInfo) -> Place:
+            return Place("torch" if framework_of(taken.memories[info.name].owner) == "torch" else "numpy")
+
+        infos = [item.info for item in taken.items]
+        forms = numbered(
+            Form.fresh(renamed(info, ""), None, renamed(info, ""), place_of(info)) for info in infos
+        )
+        aliases = {item.info.name: list(item.aliases) for item in taken.items}
+        outputs = Outputs.of(list(aliases), [catalog.rows[name] for name in aliases], *forms, aliases)
+        await Reading(catalog, outputs, caller=origin.caller, tuning=tuning, meter=meter).run(deliver)
+
+    async def deliver(batch: Filled) -> None:
+        for keys, form, memory in batch.memories():
+            note_origin(memory.owner, form.info)
+            copies.update(dict.fromkeys(keys, memory.owner))
 
     try:
         await origin.use(use, meter)

@@ -41,6 +41,7 @@ class Origin(ABC):
         if verify not in get_args(Verify):
             raise ValueError(f'verify must be "auto", "require" or "off", not {verify!r}')
         self.verify = verify
+        self.gpus: set[int] = set()
         self.passed_over: tuple[str, ...] = ()
 
     @abstractmethod

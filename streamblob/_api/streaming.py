@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, Self, TypeVar
 
 from .._catalog import Catalog
+from .._devices.blob import LoadedBlob
 from .._devices.placement import DeviceOption
-from .._plan.outputs import Output, Select
+from .._plan.wanted import Select
 from .._report import Report
-from .._run.reading import ReadAhead, Reading
+from .._run.read_ahead import ReadAhead
+from .._run.reading import Filled, Reading
 from .._tensors.blob import TensorBlob
+from .._tensors.info import renamed
 from .._tuning import Tuning
 from .._workers import in_worker
 from .bridge import ENDED, Call, Progress
@@ -41,13 +44,16 @@ class Producer:
     async def _work(self, call: Call[Report]) -> Report:
         request = self._request
 
-        def deliver(outputs: list[Output]) -> None:
+        async def deliver(batch: Filled) -> None:
             # Tied names share one memory, whose room is freed with the first of them.
             call.post(
                 *(
-                    (blob, 0 if at else blob.nbytes)
-                    for out in outputs
-                    for at, blob in enumerate(out.take_blobs())
+                    (
+                        LoadedBlob(renamed(form.info, key), memory, form.place.device),
+                        0 if at else form.info.nbytes,
+                    )
+                    for keys, form, memory in batch.memories()
+                    for at, key in enumerate(keys)
                 )
             )
 

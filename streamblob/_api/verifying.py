@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
-from .._catalog import Catalog
 from .._meter import Meter
 from .._open.opener import Opened
 from .._open.parsing import Parsed, parse_file
@@ -48,8 +47,8 @@ def verify(
 
     async def work() -> Report:
         async with entered(ExitStack()) as resources:
-            needed, others, catalog = await _files_of(origin, resources, meter)
-            await check_all([each.shard for each in needed + others], catalog, tuning, meter)
+            needed, others = await _files_of(origin, resources, meter)
+            await check_all([each.shard for each in needed + others], tuning, meter)
         require_checksums_of([each.shard.file.name for each in needed if not each.shard.manifest.checked])
         return origin.report(meter)
 
@@ -85,14 +84,14 @@ def seal(
 
     async def work() -> Report:
         async with entered(ExitStack()) as resources:
-            needed, others, catalog = await _files_of(origin, resources, meter)
+            needed, others = await _files_of(origin, resources, meter)
             digests = _digests(needed, sha256)
             files = [await in_worker(_with_own_checks, each) if replace else each for each in needed]
             checked = [each for each in files if each.shard.manifest.checked]
             unchecked = [each for each in files if not each.shard.manifest.checked]
             hashed = [each for each in checked if each.location.basename in digests]
             meter.expect(sum(each.shard.file.size for each in unchecked + hashed))
-            await check_all([each.shard for each in checked + others], catalog, tuning, meter)
+            await check_all([each.shard for each in checked + others], tuning, meter)
             for each in hashed:
                 await sealing.scan(each, digests[each.location.basename], tuning, meter)
             written = []
@@ -110,11 +109,10 @@ def seal(
 
 
 class _Files(NamedTuple):
-    """The files that make up the models, the others that have checksums, and one of the catalogs."""
+    """The files that make up the models, and the others that have checksums."""
 
     needed: list[Parsed]
     others: list[Parsed]
-    catalog: Catalog
 
 
 async def _files_of(origin: Stored, resources: ExitStack, meter: Meter) -> _Files:
@@ -128,7 +126,7 @@ async def _files_of(origin: Stored, resources: ExitStack, meter: Meter) -> _File
     adapters = await in_worker(_adapters, checkpoints)
     needed |= {each.location.name: each for each in others if each.location.name in adapters}
     checked = [each for each in others if each.shard.manifest.checked and each.location.name not in needed]
-    return _Files(list(needed.values()), checked, checkpoints[0].catalog)
+    return _Files(list(needed.values()), checked)
 
 
 def _adapters(checkpoints: Sequence[Opened]) -> set[str]:

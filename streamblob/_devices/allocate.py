@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,42 +14,68 @@ from .._tensors.memory import Memory
 from ..errors import DeviceError
 from . import cuda
 from .caller import Caller
-from .pages import HUGE_PAGE, advise_huge_pages
+from .pages import out_of_memory
 from .placement import Place
-from .slab import Slab
+
+# From the bytes that are set aside for a tensor, if any, to its array and address.
+_Maker = Callable[[NDArray[np.uint8] | None], tuple[Any, int]]
 
 
-def allocate(info: TensorInfo, place: Place, caller: Caller, slab: Slab | None = None) -> Memory:
+def allocate(info: TensorInfo, place: Place, caller: Caller) -> Memory:
     """Uninitialised memory, whose `owner` is the array. On a GPU, queued work may still be using it."""
+    (array,), (address,) = allocate_all([info.name], [0], {0: (info, place)}, caller, {})
     strides = dense_strides(info.shape, info.dim_order, info.element_size)
+    return Memory(array, address, info.dtype, info.shape, strides, place.gpu)
+
+
+def allocate_all(
+    names: Sequence[str],
+    kind: Sequence[int],
+    kinds: Mapping[int, tuple[TensorInfo, Place]],
+    caller: Caller,
+    shares: Mapping[int, NDArray[np.uint8]],
+) -> tuple[list[Any], list[int]]:
+    """An array and its address for each name. `shares` are the bytes of those that lie in a slab."""
+    makers = {number: _maker(info, place, caller) for number, (info, place) in kinds.items()}
+    arrays: list[Any] = []
+    addresses: list[int] = []
     try:
-        ours = None
+        for at, number in enumerate(kind):
+            array, address = makers[number](shares.get(at))
+            arrays.append(array)
+            addresses.append(address)
+    except (MemoryError, RuntimeError) as error:
+        name, (info, place) = names[len(arrays)], kinds[kind[len(arrays)]]
+        # On the host, torch says that it is out of memory with a plain RuntimeError.
+        if (place.gpu is not None or cuda.is_cuda_error(error)) and not cuda.is_out_of_memory(error):
+            raise DeviceError(f"could not allocate {name!r} on {place.device}: {error}") from error
+        raise out_of_memory(f"{place.device} is out of memory at {name!r} ({info.nbytes} bytes)") from error
+    return arrays, addresses
+
+
+def _maker(info: TensorInfo, place: Place, caller: Caller) -> _Maker:
+    shape, dtype = info.shape, numpy_dtype(info.dtype)
+    strides = dense_strides(shape, info.dim_order, info.element_size) if info.nbytes else None
+
+    def numpy_array(ours: NDArray[np.uint8] | None) -> tuple[Any, int]:
+        array = np.ndarray(shape, dtype, ours, 0, strides)
+        return array, array.ctypes.data
+
+    def any_array(ours: NDArray[np.uint8] | None) -> tuple[Any, int]:
         if place.gpu is not None:
             cuda.use_gpu(place.gpu)
         elif place.pinned:
             ours = _pinned_bytes(info.nbytes, caller)
-        elif slab:
-            ours = slab.take(info.nbytes)
+        if place.framework == "numpy":
+            return numpy_array(ours)
         if place.framework == "torch":
-            array = _torch_tensor(info, place, caller, ours)
-            address = array.data_ptr()
-        elif place.gpu is not None:
-            array = _cupy_array(info, place.gpu, caller)
-            address = array.data.ptr
-        else:
-            array = np.ndarray(info.shape, numpy_dtype(info.dtype), ours, 0, strides if info.nbytes else None)
-            address = array.__array_interface__["data"][0]
-    except (MemoryError, RuntimeError) as error:
-        # On the host, torch says that it is out of memory with a plain RuntimeError.
-        if (place.gpu is not None or cuda.is_cuda_error(error)) and not cuda.is_out_of_memory(error):
-            raise DeviceError(f"could not allocate {info.name!r} on {place.device}: {error}") from error
-        raise DeviceError(
-            f"{place.device} is out of memory at {info.name!r} ({info.nbytes} bytes). Free some, or load"
-            " less: select fewer tensors, use a smaller dtype, stream, or spread them with a device function"
-        ) from error
-    if info.nbytes >= HUGE_PAGE and place.gpu is None and ours is None:
-        advise_huge_pages(address, info.nbytes)
-    return Memory(array, address, info.dtype, info.shape, strides, place.gpu)
+            tensor = _torch_tensor(info, place, caller, ours)
+            return tensor, tensor.data_ptr()
+        assert place.gpu is not None
+        array = _cupy_array(info, place.gpu, caller)
+        return array, array.data.ptr
+
+    return numpy_array if place == Place("numpy") else any_array
 
 
 def _cupy_array(info: TensorInfo, gpu: int, caller: Caller) -> Any:

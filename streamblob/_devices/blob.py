@@ -12,7 +12,7 @@ from .._tensors.memory import Memory, framework_of
 from .allocate import allocate
 from .caller import Caller
 from .placement import Place, Placement, require_dtype
-from .transfers import TO_GPU, TO_HOST, WITHIN_GPU, Transfers
+from .transfers import Transfers
 
 
 class LoadedBlob(TensorBlob):
@@ -41,19 +41,12 @@ class LoadedBlob(TensorBlob):
         return LoadedBlob(self.info, copying.result(), place.device)
 
     def _copy(self, place: Place, caller: Caller) -> Memory:
-        source = self._memory
-        target = allocate(self.info, place, caller)
+        source, target = self._memory, allocate(self.info, place, caller)
         gpu = source.gpu if target.gpu is None else target.gpu
         if gpu is None:
             np.copyto(np.asarray(target.host_bytes()), np.asarray(source.host_bytes()))
         elif self.nbytes:
-            transfers = Transfers(caller, buffer_size=0, buffers=0, workers=0, streams=1)
-            transfers.wait_for_caller([source.gpu, target.gpu])
-            with transfers.lane() as lane:
-                if source.gpu is None or source.gpu == gpu:
-                    kind = TO_GPU if source.gpu is None else TO_HOST if target.gpu is None else WITHIN_GPU
-                    lane.start_copy(gpu, target.address, source.address, self.nbytes, kind)
-                else:
-                    transfers.streams(source.gpu)[0].synchronize()
-                    lane.start_peer_copy(target, source, self.nbytes)
+            with Transfers(caller, buffer_size=0, buffers=0, workers=0, streams=1) as transfers:
+                transfers.wait_for_caller([source.gpu, target.gpu])
+                transfers.copy_whole(gpu, target, source, self.nbytes)
         return target

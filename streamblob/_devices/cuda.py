@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
+from .. import _native
 from ..errors import DeviceError
 
 PORTABLE = 1
+TO_GPU, TO_HOST, WITHIN_GPU = 1, 2, 3
 _OUT_OF_MEMORY = 2
+_REGISTERED_HOST_MEMORY = 1
+_MAX_PITCH = (1 << 31) - 1
+_DRIVER_FUNCTIONS = {
+    "set_context": "cuCtxSetCurrent",
+    "copy_to_gpu": "cuMemcpyHtoDAsync_v2",
+    "copy_to_host": "cuMemcpyDtoHAsync_v2",
+    "copy_pitched": "cuMemcpy2DAsync_v2",
+    "record": "cuEventRecord",
+    "wait": "cuEventSynchronize",
+}
 
 _pinning_warning = threading.Lock()
 
@@ -25,6 +39,28 @@ def cupy() -> Any:
             f' whichever CUDA version nvidia-smi shows; or use device="cpu" ({error})'
         ) from error
     return cupy
+
+
+@cache
+def driver_library() -> Any:
+    """CuPy has loaded it already, by this name."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def driver() -> _native.Driver:
+    """The functions that the native loop calls."""
+    library = driver_library()
+    pointers = {
+        field: ctypes.cast(getattr(library, name), ctypes.c_void_p)
+        for field, name in _DRIVER_FUNCTIONS.items()
+    }
+    return _native.Driver(max_pitch=_MAX_PITCH, **pointers)
+
+
+def is_pinned(address: int, nbytes: int) -> bool:
+    """Asked on the current GPU."""
+    attributes = cupy().cuda.runtime.pointerGetAttributes
+    return all(attributes(at).type == _REGISTERED_HOST_MEMORY for at in (address, address + nbytes - 1))
 
 
 def gpu_count() -> int:

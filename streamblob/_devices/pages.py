@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..errors import DeviceError
+
 HUGE_PAGE = 2 << 20
 HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
 _MADV_WIPEONFORK = 18
@@ -24,12 +26,9 @@ def _madvise() -> Any:
     return madvise
 
 
-def advise_huge_pages(address: int, nbytes: int) -> None:
-    """Ask for huge pages wherever one fits whole in this range. It is only a hint."""
-    start = address + -address % HUGE_PAGE
-    length = (address + nbytes - start) // HUGE_PAGE * HUGE_PAGE
-    if length > 0 and HAS_HUGE_PAGES:
-        _madvise()(start, length, mmap.MADV_HUGEPAGE)
+def stop_huge_pages(address: int, nbytes: int) -> None:
+    """Those that it has stay."""
+    _madvise()(address, nbytes, mmap.MADV_NOHUGEPAGE)
 
 
 def releaser(address: int, nbytes: int) -> Callable[[], object]:
@@ -47,9 +46,20 @@ def withhold_from_children(address: int, nbytes: int) -> None:
         _madvise()(address, nbytes, _MADV_WIPEONFORK)
 
 
+def out_of_memory(fact: str) -> DeviceError:
+    return DeviceError(
+        f"{fact}. Free some, or load less: select fewer tensors, use a smaller dtype, stream, or spread"
+        " them with a device function"
+    )
+
+
 def aligned_bytes(nbytes: int) -> NDArray[np.uint8]:
     """Untouched memory on a huge page's boundary, which goes back to the system when it is dropped."""
-    mapped = np.frombuffer(mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE), np.uint8)
+    try:
+        mapped = np.frombuffer(mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE), np.uint8)
+    except OSError as error:
+        raise out_of_memory(f"cpu is out of memory at {nbytes} more bytes") from error
     skip = -mapped.ctypes.data % HUGE_PAGE
-    advise_huge_pages(mapped.ctypes.data + skip, nbytes)
+    if HAS_HUGE_PAGES:
+        _madvise()(mapped.ctypes.data + skip, nbytes - nbytes % HUGE_PAGE, mmap.MADV_HUGEPAGE)
     return mapped[skip : skip + nbytes]

@@ -47,6 +47,11 @@ class Placement:
         self._places: dict[str, Place] = {}
         self.caller = Caller.capture([] if self._fixed.startswith("cpu") else None, framework)
 
+    @property
+    def goes_by_name(self) -> bool:
+        """Whether two tensors of one layout may go to different places."""
+        return self._choose is not None
+
     def prepare(self) -> None:
         """Fail now, before anything is read, if the one device asked for is not there."""
         if self._fixed != "saved":

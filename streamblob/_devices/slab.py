@@ -7,41 +7,51 @@ rest of a load.
 from __future__ import annotations
 
 import mmap
-import threading
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .pages import HAS_HUGE_PAGES, HUGE_PAGE, aligned_bytes, releaser
+from .pages import HAS_HUGE_PAGES, HUGE_PAGE, aligned_bytes, releaser, stop_huge_pages
 
-# Whole pages waste at most a sixteenth of such a tensor.
-_MIN_BYTES = 16 * mmap.PAGESIZE
+# Whole pages waste at most an eighth of such a tensor.
+MIN_SHARE_BYTES = 16 * mmap.PAGESIZE
+# Vector loads and other libraries count on this much.
+_TENSOR_ALIGNMENT = 64
 
 
 class Slab:
-    """One mapping for tensors whose sizes are reserved first, and then taken on any thread."""
+    """One mapping for the large tensors of a batch."""
 
     def __init__(self) -> None:
-        self.nbytes = 0
-        self._rest: NDArray[np.uint8] | None = None
-        self._lock = threading.Lock()
+        self._pages: NDArray[np.uint8] | None = None
+        self._used = 0
 
-    def reserve(self, sizes: Iterable[int]) -> None:
-        self.nbytes += sum(_in_whole_pages(nbytes) for nbytes in sizes if nbytes >= _MIN_BYTES)
+    def share_out(self, tensors: Mapping[int, tuple[int, int]]) -> dict[int, NDArray[np.uint8]]:
+        """The bytes of each tensor, given its size and its offset in its file; none if they are few.
 
-    def take(self, nbytes: int) -> NDArray[np.uint8] | None:
-        """None if this tensor is better left to its framework."""
-        if nbytes < _MIN_BYTES or self.nbytes < HUGE_PAGE or not HAS_HUGE_PAGES:
-            return None
-        length = _in_whole_pages(nbytes)
-        with self._lock:
-            try:
-                rest = aligned_bytes(self.nbytes) if self._rest is None else self._rest
-            except OSError as error:
-                raise MemoryError from error
-            self._rest = rest[length:]
-        return np.asarray(_Share(rest[:length], nbytes))
+        Where it can, a tensor begins at the same place in a page as in its file, so that the disk can
+        write straight into it.
+        """
+        places = {}
+        for key, (nbytes, offset) in tensors.items():
+            skip = 0 if offset % _TENSOR_ALIGNMENT else offset % mmap.PAGESIZE
+            end = self._used + skip + nbytes + -(skip + nbytes) % mmap.PAGESIZE
+            places[key], self._used = (self._used, end, skip, nbytes), end
+        if self._used < HUGE_PAGE or not HAS_HUGE_PAGES:
+            return {}
+        self._pages = pages = aligned_bytes(self._used + -self._used % HUGE_PAGE)
+        return {
+            key: np.asarray(_Share(pages[start:end], *within))
+            for key, (start, end, *within) in places.items()
+        }
+
+    def close(self) -> None:
+        """Call once it is filled. Otherwise the kernel, to make huge pages, would refill freed ones."""
+        if self._pages is not None:
+            stop_huge_pages(self._pages.ctypes.data, len(self._pages))
+            releaser(self._pages.ctypes.data + self._used, len(self._pages) - self._used)()
+            self._pages = None
 
 
 class _Share:
@@ -49,14 +59,10 @@ class _Share:
 
     __slots__ = ("__array_interface__", "_pages", "_release")
 
-    def __init__(self, pages: NDArray[np.uint8], nbytes: int) -> None:
+    def __init__(self, pages: NDArray[np.uint8], skip: int, nbytes: int) -> None:
         self._pages = pages
-        self.__array_interface__ = pages[:nbytes].__array_interface__
-        self._release = releaser(self.__array_interface__["data"][0], len(pages))
+        self.__array_interface__ = pages[skip : skip + nbytes].__array_interface__
+        self._release = releaser(pages.ctypes.data, len(pages))
 
     def __del__(self) -> None:
         self._release()
-
-
-def _in_whole_pages(nbytes: int) -> int:
-    return nbytes + -nbytes % mmap.PAGESIZE

@@ -9,10 +9,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO
 
+import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from .._manifest import Check, Contents, Entry, Item, Manifest, Storage
-from .._tensors.info import TensorInfo
+from .._columns import Columns
+from .._manifest import Check, Contents, Item, Manifest
+from .._tensors.info import TensorInfo, renamed
 from ..errors import FormatError, checksum_failure, some_of
 from . import table
 from .base import SNIFF_BYTES, Format, Input, Writer, refuse_beyond_tensors
@@ -45,6 +47,7 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
+_LARGE_BYTES = 1 << 20
 _METADATA = "__metadata__"
 _TABLE_KEY = "streamblob.crc32"
 _SAVE_ID_KEY = "streamblob.save_id"
@@ -68,26 +71,13 @@ def _parse(source: Input) -> Manifest:
     leading = _leading_table(source) if use_table else None
     header = _read_header(source, length, leading)
     checks = _embedded_table(header, source, leading) if use_table else None
-    described = json.loads(header[8:].decode(), object_pairs_hook=_without_repeats)
+    tensors = _Tensors()
+    described = json.loads(header[8:].decode(), object_pairs_hook=tensors.reduce)
     metadata = described.pop(_METADATA, None) or {}
     metadata.pop(_TABLE_KEY, None)
     metadata.pop(metadata.pop(_ADDED_KEY, None), None)
     save_id = metadata.pop(_SAVE_ID_KEY, None)
-
-    entries = []
-    spans = []
-    for name, fields in described.items():
-        info = _info(name, fields["dtype"], fields["shape"])
-        start, end = fields["data_offsets"]
-        if type(start) is not int or type(end) is not int or end - start != info.nbytes:
-            raise ValueError(f"tensor {name!r} has bytes {start} to {end}, and its shape needs {info.nbytes}")
-        entries.append(Entry.dense(info, Storage.at(len(header) + start, end - start)))
-        spans.append((start, end))
-    at = 0
-    for start, end in sorted(spans):
-        if start != at:
-            raise ValueError(f"its tensors overlap or leave a gap at byte {len(header) + at}")
-        at = end
+    entries, at = tensors.columns(described, len(header))
     source.need(len(header) + at)
     if len(header) + at < source.size:
         raise ValueError(f"its tensors end at byte {len(header) + at} and the file at {source.size}")
@@ -143,15 +133,63 @@ def _embedded_table(header: bytes, source: Input, leading: table.Table | None) -
     return checks
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members = dict(pairs)
-    if len(members) < len(pairs):
-        repeated = [key for key, uses in Counter(key for key, _ in pairs).items() if uses > 1]
-        raise ValueError(f"its header has {some_of(repeated)} more than once")
-    return members
+class _Tensors:
+    """Takes each tensor's object apart as it is parsed: 100,000 of them would keep the collector busy."""
+
+    def __init__(self) -> None:
+        self._layouts: dict[tuple[Any, ...], int] = {}
+        self._numbers: list[Any] = []
+
+    def reduce(self, pairs: list[tuple[str, Any]]) -> Any:
+        """A tensor becomes its place among the numbers, as a complex number, which JSON cannot hold."""
+        members = dict(pairs)
+        if len(members) < len(pairs):
+            _refuse_repeats(pairs)
+        if type(offsets := members.get("data_offsets")) is not list:
+            return members
+        start, end = offsets
+        self._numbers += (
+            self._layouts.setdefault((members["dtype"], *members["shape"]), len(self._layouts)),
+            start,
+            end,
+        )
+        return complex(len(self._numbers) // 3 - 1)
+
+    def columns(self, described: dict[str, Any], data_start: int) -> tuple[Columns, int]:
+        """The tensors, and how many bytes they take."""
+        names = list(described)
+        if set(map(type, described.values())) - {complex}:
+            odd = next(name for name in names if type(described[name]) is not complex)
+            raise ValueError(f"tensor {odd!r} lacks its data_offsets")
+        if set(map(type, self._numbers)) - {int}:
+            raise ValueError("its data_offsets are not all integers")
+        places = np.fromiter(described.values(), complex, len(names)).real.astype(np.int64)
+        layout, starts, ends = np.array(self._numbers, np.int64).reshape(-1, 3)[places].T
+        used, first, layout = np.unique(layout, return_index=True, return_inverse=True)
+        keys = list(self._layouts)
+        layouts = [
+            renamed(_info(names[row], keys[at][0], keys[at][1:]), "")
+            for at, row in zip(used, first, strict=True)
+        ]
+        columns = Columns.dense(names, layouts, layout, data_start + starts)
+        for row in np.flatnonzero((ends - starts != columns.nbytes) | (ends < starts))[:1]:
+            raise ValueError(
+                f"tensor {names[row]!r} has bytes {starts[row]} to {ends[row]},"
+                f" and its shape needs {columns.nbytes[row]}"
+            )
+        order = np.lexsort((ends, starts))
+        expected = np.append(0, ends[order])
+        for at in expected[:-1][starts[order] != expected[:-1]][:1]:
+            raise ValueError(f"its tensors overlap or leave a gap at byte {data_start + at}")
+        return columns, int(expected[-1])
 
 
-def _info(name: str, code: str, shape: list[int]) -> TensorInfo:
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+    repeated = [key for key, uses in Counter(key for key, _ in pairs).items() if uses > 1]
+    raise ValueError(f"its header has {some_of(repeated)} more than once")
+
+
+def _info(name: str, code: str, shape: Sequence[int]) -> TensorInfo:
     if code not in _SUB_BYTE_BITS:
         if code not in _DTYPES:
             raise ValueError(f"tensor {name!r} has the unknown dtype {code!r}")
@@ -181,7 +219,7 @@ class _Writer(Writer):
     def __init__(self, file: BinaryIO, contents: Contents) -> None:
         super().__init__(file, contents)
         header = self._header(contents)
-        self._table = table.Table([], [Check(0, len(header), crc32(header))])
+        self._blocks = [(len(header), crc32(header), True)]
         self._at = file.write(header)
 
     @classmethod
@@ -240,18 +278,19 @@ class _Writer(Writer):
             described[info.name] = {"dtype": code, "shape": shape, "data_offsets": [at, at + info.nbytes]}
             at += info.nbytes
         text = json.dumps(described, separators=(",", ":"), ensure_ascii=False).encode()
-        text += b" " * (-len(text) % 8)
+        # Tensors that begin on a cache line can be read from the disk straight into their memory.
+        text += b" " * (-(8 + len(text)) % (64 if at >= _LARGE_BYTES else 8))
         return len(text).to_bytes(8, "little") + text
 
     def write(self, item: Item, start: int, data: memoryview, crc: int) -> None:
         if data:
-            self._table.data.append(Check(self._at, len(data), crc))
+            self._blocks.append((len(data), crc, False))
             self._at += self.file.write(data)
 
     def finish(self) -> None:
         end = self.file.tell()
         self.file.seek(end - self._at + _TABLE_AT)
-        self.file.write(table.encode(self._table).encode())
+        self.file.write(table.encode(table.Table.of(self._blocks)).encode())
         self.file.seek(end)
 
 

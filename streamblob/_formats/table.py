@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import base64
 import re
-import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
 from .._manifest import Check, Manifest
+from .._native import CHECK, Ints
+from .._native import Table as Rows
+from .._native import table as rows
 from ..errors import FormatError, checksum_failure, cut_short
 
 BLOCK_BYTES = 1 << 20
@@ -21,20 +25,37 @@ STALE_HINT = (
 )
 
 _VERSION = 1
-_BLOCK = struct.Struct("<II")
 _OUTSIDE_TENSORS = 1 << 31
 _TEXT = re.compile(rb"(streamblob-crc32 (\d{1,9}) ([A-Za-z0-9+/=]*)) ([0-9a-f]{8})")
 
 
 class Table(NamedTuple):
-    """Ascending checks that tile a file: those over tensors' bytes, and those over all the rest."""
+    """Checks that tile a file, and for each whether it lies outside the tensors."""
 
-    data: list[Check]
-    structure: list[Check]
+    blocks: Rows
+    is_structure: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, blocks: Sequence[tuple[int, int, bool]]) -> Table:
+        """From each block's length and CRC32, and whether it lies outside the tensors."""
+        return cls._of_columns(*np.array(blocks, np.int64).reshape(-1, 3).T)
+
+    @classmethod
+    def _of_columns(cls, lengths: Ints, crcs: Ints, is_structure: Ints) -> Table:
+        blocks = rows(CHECK, len(lengths), start=np.cumsum(lengths) - lengths, length=lengths, crc=crcs)
+        return cls(blocks, is_structure > 0)
+
+    @property
+    def data(self) -> Rows:
+        return self.blocks[~self.is_structure]
+
+    @property
+    def structure(self) -> list[Check]:
+        return [Check(*block) for block in self.blocks[self.is_structure].tolist()]
 
     @property
     def size(self) -> int:
-        return max((checks[-1].offset + checks[-1].length for checks in self if checks), default=0)
+        return int(self.blocks["length"].sum())
 
     def hold_against(self, name: str, size: int) -> None:
         """Raise unless a file of this size can be the one that the table describes."""
@@ -46,16 +67,14 @@ class Table(NamedTuple):
 
 
 def encode(table: Table) -> str:
-    blocks = sorted(
-        [(*check, 0) for check in table.data] + [(*check, _OUTSIDE_TENSORS) for check in table.structure]
-    )
-    packed = b"".join(_BLOCK.pack(length | flag, crc) for _, length, crc, flag in blocks)
+    words = table.blocks["length"] | table.is_structure * _OUTSIDE_TENSORS
+    packed = np.stack([words, table.blocks["crc"]], 1).astype("<u4").tobytes()
     body = f"{PREFIX}{_VERSION} {base64.b64encode(packed).decode()}"
     return f"{body} {crc32(body.encode()):08x}"
 
 
 def encoded_length(blocks: int) -> int:
-    return len(encode(Table([], []))) + 4 * -(-blocks * _BLOCK.size // 3)
+    return len(encode(Table.of([]))) + 4 * -(-blocks * 8 // 3)
 
 
 def decode(text: bytes, name: str, offset: int = 0) -> Table:
@@ -66,31 +85,25 @@ def decode(text: bytes, name: str, offset: int = 0) -> Table:
         raise checksum_failure(name, offset, offset + len(text), hint=hint)
     if int(match[2]) != _VERSION:
         raise FormatError(f"{name}: checksum table version {int(match[2])} needs a newer streamblob")
-    table = Table([], [])
-    start = 0
     try:
-        for word, crc in _BLOCK.iter_unpack(base64.b64decode(match[3])):
-            length = word & ~_OUTSIDE_TENSORS
-            (table.structure if word & _OUTSIDE_TENSORS else table.data).append(Check(start, length, crc))
-            start += length
-    except (ValueError, struct.error) as error:
+        words, crcs = np.frombuffer(base64.b64decode(match[3]), "<u4").astype(np.int64).reshape(-1, 2).T
+    except ValueError as error:
         raise FormatError(f"{name}: the checksum table is malformed: {error}") from error
-    return table
+    return Table._of_columns(words & ~_OUTSIDE_TENSORS, crcs, words & _OUTSIDE_TENSORS)
 
 
 def cut_blocks(manifest: Manifest, size: int) -> Table:
     """The blocks of a table for this file, their CRCs still zero. None spans two tensors."""
     storages = {tile.storage for entry in manifest.entries for tile in entry.tiles}
     extents = sorted((e.offset, e.offset + e.length) for storage in storages for e in storage.extents)
-    table = Table([], [])
+    blocks: list[tuple[int, int, bool]] = []
     at = 0
-    for start, end in extents:
-        table.structure.extend(_blocks(at, start))
-        table.data.extend(_blocks(max(at, start), end))
+    for start, end in [*extents, (size, size)]:
+        blocks += [(length, 0, True) for length in _lengths(at, start)]
+        blocks += [(length, 0, False) for length in _lengths(max(at, start), end)]
         at = max(at, end)
-    table.structure.extend(_blocks(at, size))
-    return table
+    return Table.of(blocks)
 
 
-def _blocks(start: int, end: int) -> Iterator[Check]:
-    return (Check(at, min(BLOCK_BYTES, end - at), 0) for at in range(start, end, BLOCK_BYTES))
+def _lengths(start: int, end: int) -> Iterator[int]:
+    return (min(BLOCK_BYTES, end - at) for at in range(start, end, BLOCK_BYTES))

@@ -1,11 +1,15 @@
-"""Holds a Manifest against its file's size and our limits, so that the pipeline can trust it."""
+"""Holds a Manifest against its file's size and our limits, so that the engine can trust it."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
-from .._manifest import Entry, Manifest, Storage, Tile
+import numpy as np
+
+from .._columns import Columns
+from .._manifest import Entry, Manifest, Storage, Tile, check_table
 from .._tensors.tree import DROP, map_leaves
 from .base import MAX_EXPANSION, MAX_TENSORS, MAX_VIEW_BYTES, Input
 
@@ -14,11 +18,45 @@ def validate(manifest: Manifest, source: Input) -> None:
     """Raises `TruncatedError` if the file is too short for it, and ValueError for any other fault."""
     if len(manifest.entries) > MAX_TENSORS:
         raise ValueError(f"{len(manifest.entries)} tensors are over the limit of {MAX_TENSORS}")
+    entries = manifest.entries
+    end, stored, viewed = _of_columns(entries) if isinstance(entries, Columns) else _of_entries(entries)
+    source.need(end)
+    if stored > MAX_EXPANSION * source.size:
+        raise ValueError(f"{source.size} bytes cannot hold the {stored} that its tensors claim")
+    if viewed > 4 * stored + MAX_VIEW_BYTES:
+        raise ValueError(f"its views would expand {stored} stored bytes to {viewed}, which is over the limit")
+
+    checks = check_table(manifest.checks)
+    ends = checks["start"] + checks["length"]
+    is_odd = (
+        (checks["start"] < np.append(0, ends[:-1])) | (ends < checks["start"]) | (checks["crc"] >> 32 != 0)
+    )
+    for start in checks["start"][is_odd][:1]:
+        raise ValueError(f"its checksums overlap or are malformed at byte {start}")
+    source.need(int(ends.max(initial=0)))
+    if manifest.tree is not DROP:
+        map_leaves(manifest.tree, lambda name, leaf: leaf)
+
+
+def _of_columns(columns: Columns) -> tuple[int, int, int]:
+    """As `_of_entries`. Their parser has matched each tensor's extents to its shape."""
+    if set(map(type, columns.names)) - {str} or len(set(columns.names)) < len(columns):
+        _of_entries(columns)
+    end, stored, viewed = _of_entries([columns[row] for row in columns.tiles])
+    starts, lengths = columns.extents["start"], columns.extents["length"]
+    if (starts < 0).any() or (starts + lengths < starts).any():
+        raise ValueError("a tensor lies outside any file")
+    dense = int(lengths.sum(dtype=float))
+    return max(end, int((starts + lengths).max(initial=0))), stored + dense, viewed + dense
+
+
+def _of_entries(entries: Sequence[Entry]) -> tuple[int, int, int]:
+    """Where the last byte ends, and how many bytes the storages and their views have."""
     names: set[str] = set()
     first_views: dict[Storage, Entry] = {}
     views: set[Any] = set()
     viewed = 0
-    for entry in manifest.entries:
+    for entry in entries:
         info = entry.info
         if not isinstance(info.name, str) or info.name in names:
             raise ValueError(f"the tensor name {info.name!r} is not text, or is used twice")
@@ -32,21 +70,8 @@ def validate(manifest: Manifest, source: Input) -> None:
                 views.add(view)
                 viewed += nbytes
 
-    source.need(max((_checked_end(storage) for storage in first_views), default=0))
-    stored = sum(storage.nbytes for storage in first_views)
-    if stored > MAX_EXPANSION * source.size:
-        raise ValueError(f"{source.size} bytes cannot hold the {stored} that its tensors claim")
-    if viewed > 4 * stored + MAX_VIEW_BYTES:
-        raise ValueError(f"its views would expand {stored} stored bytes to {viewed}, which is over the limit")
-
-    end = 0
-    for check in manifest.checks:
-        if check.offset < end or check.length < 0 or not 0 <= check.crc < 1 << 32:
-            raise ValueError(f"its checksums overlap or are malformed at byte {check.offset}")
-        end = check.offset + check.length
-    source.need(end)
-    if manifest.tree is not DROP:
-        map_leaves(manifest.tree, lambda name, leaf: leaf)
+    end = max((_checked_end(storage) for storage in first_views), default=0)
+    return end, sum(storage.nbytes for storage in first_views), viewed
 
 
 def _checked_nbytes(entry: Entry, tile: Tile) -> int:
@@ -71,8 +96,6 @@ def _checked_nbytes(entry: Entry, tile: Tile) -> int:
 
 
 def _checked_end(storage: Storage) -> int:
-    if storage.is_one_piece and storage.start >= 0 and storage.nbytes >= 0:
-        return storage.start + storage.nbytes
     place = len(storage.inline or b"")
     end = 0
     for offset, length, held, encoding in storage.extents:

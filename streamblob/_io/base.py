@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
-from typing import BinaryIO
+from contextlib import AbstractContextManager, nullcontext
+from typing import BinaryIO, NamedTuple
 
-from ..errors import SourceError
+from ..errors import SourceError, StreamBlobError
 
 TABLE_SUFFIX = ".crc32"
-# Offsets, lengths and addresses of reads that bypass the page cache are multiples of this.
-ALIGNMENT = 4096
+
+
+class Access(NamedTuple):
+    """The file from `first_byte` on is at `offset` in the descriptors, or at `address`.
+
+    With neither, the native loop calls `read_into`.
+    """
+
+    first_byte: int = 0
+    descriptor: int = -1
+    direct_descriptor: int = -1
+    offset: int = 0
+    address: int = 0
 
 
 class File(ABC):
@@ -47,13 +59,16 @@ class File(ABC):
         return bytes(data)
 
     def is_cold(self, offset: int, length: int) -> bool:
-        """Whether this range is best read by `read_through`, past the page cache."""
+        """Whether this range is best read past the page cache."""
         return False
 
-    def read_through(self, offset: int, length: int, buffer: memoryview) -> int:
-        """Read a range to somewhere in an aligned buffer with `2 * ALIGNMENT` to spare; return where."""
-        self.read_into(offset, [buffer[:length]])
-        return 0
+    def lent(self, nbytes: int, direct: bool) -> AbstractContextManager[Access]:
+        """How the native loop may read `nbytes` while the block lasts; if `direct`, past the page cache."""
+        return nullcontext(Access())
+
+    def failure(self, code: int, offset: int) -> StreamBlobError:
+        """Words the errno of a read of a lent descriptor, or for 0 the file's early end."""
+        return SourceError(f"{self.name}: {os.strerror(code)} at byte {offset}")
 
     def require_unchanged(self) -> None:  # noqa: B027
         """Raise `SourceError` if the file was written to since it was opened, and reads would not notice."""

@@ -9,14 +9,15 @@ import resource
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import BinaryIO
 
-from ..errors import SourceError, TruncatedError
-from .base import ALIGNMENT, File
+from .._resources import may_keep
+from ..errors import SourceError, StreamBlobError, TruncatedError
+from .base import Access, File
 
-# Files past this many, in the whole process, are opened anew for each read, so that thousands of
-# shards fit any descriptor limit.
+# Files past this many in the whole process, or past half of its descriptors, are opened anew for each
+# use, so that thousands of shards fit any limit.
 _KEPT_OPEN = threading.BoundedSemaphore(64)
 # Below this, a read is over before bypassing the cache could pay.
 _MIN_COLD_BYTES = 1 << 20
@@ -39,6 +40,7 @@ def os_errors(name: str) -> Iterator[None]:
 
 class LocalFile(File):
     _kept: int | None = None
+    _start = 0
 
     def __init__(self, path: str, name: str) -> None:
         self.name = name
@@ -50,7 +52,7 @@ class LocalFile(File):
         status = os.fstat(descriptor)
         self.size = status.st_size
         self._identity = _identity(status)
-        if _KEPT_OPEN.acquire(blocking=False):
+        if may_keep(descriptor) and _KEPT_OPEN.acquire(blocking=False):
             self._kept = descriptor
         else:
             os.close(descriptor)
@@ -71,12 +73,11 @@ class LocalFile(File):
             with self._readable() as descriptor:
                 self._fill(descriptor, offset, views)
         except OSError as error:
-            raise SourceError(f"{self.name}: {error.strerror} at byte {offset}") from error
+            raise super().failure(error.errno or errno.EIO, offset) from error
 
     def require_unchanged(self) -> None:
-        # Without a kept descriptor, each read has looked already.
-        if self._kept is not None:
-            self._require_same(self._kept)
+        with os_errors(self.name), self._readable() as descriptor:
+            self._require_same(descriptor)
 
     def is_cold(self, offset: int, length: int) -> bool:
         if not self._may_bypass or length < _MIN_COLD_BYTES:
@@ -94,18 +95,35 @@ class LocalFile(File):
             self._probed[window] = cold
         return cold
 
-    def read_through(self, offset: int, length: int, buffer: memoryview) -> int:
-        skip = offset % ALIGNMENT
-        window = -(-(skip + length) // ALIGNMENT) * ALIGNMENT
-        if self._may_bypass:
-            try:
-                with self._reopened(os.O_RDONLY | os.O_DIRECT) as descriptor:
-                    if os.preadv(descriptor, [buffer[:window]], offset - skip) >= skip + length:
-                        return skip
-            except (OSError, SourceError):
-                # Refused or failed: an ordinary read either works or says why not.
-                self._may_bypass = False
-        return super().read_through(offset, length, buffer)
+    @contextmanager
+    def lent(self, nbytes: int, direct: bool) -> Iterator[Access]:
+        with ExitStack() as borrowed:
+            descriptor = self._kept
+            # A small read from a file that is not kept open is not worth a descriptor.
+            if descriptor is None and nbytes >= _MIN_COLD_BYTES:
+                descriptor = self._borrow(borrowed, os.O_RDONLY)
+            if descriptor is None:
+                yield Access()
+                return
+            bypass = (
+                self._borrow(borrowed, os.O_RDONLY | os.O_DIRECT) if direct and self._may_bypass else None
+            )
+            self._may_bypass &= bypass is not None or not direct
+            yield Access(0, descriptor, -1 if bypass is None else bypass, self._start)
+
+    def _borrow(self, borrowed: ExitStack, flags: int) -> int | None:
+        """None if it is refused or descriptors are scarce: an ordinary read then works, or says why not."""
+        with suppress(OSError, StreamBlobError), ExitStack() as opened:
+            if may_keep(descriptor := opened.enter_context(self._reopened(flags))):
+                borrowed.enter_context(opened.pop_all())
+                return descriptor
+        return None
+
+    def failure(self, code: int, offset: int) -> StreamBlobError:
+        if code:
+            return super().failure(code, offset)
+        with self._readable() as descriptor:
+            return self._shrank(descriptor)
 
     def _readable(self) -> AbstractContextManager[int]:
         return self._reopened(os.O_RDONLY) if self._kept is None else nullcontext(self._kept)
@@ -132,7 +150,7 @@ class LocalFile(File):
     def _fill(self, descriptor: int, offset: int, views: Sequence[memoryview]) -> None:
         missing = sum(map(len, views))
         while missing:
-            count = os.preadv(descriptor, views, offset)
+            count = os.preadv(descriptor, views, self._start + offset)
             if not count:
                 raise self._shrank(descriptor)
             offset += count

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
 from ..errors import cut_short
-from .base import File, Location
+from .base import Access, File, Location
 
 
 class MemoryFile(File):
@@ -18,6 +19,9 @@ class MemoryFile(File):
         self._start = start
         self.name = name
         self.size = start + len(self._data)
+
+    def lent(self, nbytes: int, direct: bool) -> AbstractContextManager[Access]:
+        return nullcontext(Access(self._start, address=self._data.ctypes.data))
 
     def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
         for view in views:

@@ -102,9 +102,6 @@ class _RegularFile(SpooledFile):
         self._start = start
         self.size -= start
 
-    def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
-        super().read_into(self._start + offset, views)
-
 
 class _SeekingFile(File):
     def __init__(self, handle: Any, name: str, start: int) -> None:

@@ -134,7 +134,7 @@ class Opener:
         results = await map_in_workers(parse, locations, _workers_for(locations))
         files = [parsed for parsed in results if parsed]
         if absent := [each.basename for each, parsed in zip(locations, results, strict=True) if not parsed]:
-            found = sum(entry.info.nbytes for parsed in files for entry in parsed.shard.manifest.entries)
+            found = sum(int(parsed.shard.columns.nbytes.sum()) for parsed in files)
             expected = f" of {listed.total_size}" if listed and listed.total_size else ""
             raise MissingShardError(
                 f"{name}: the shard {some_of(absent)} is missing. Found {len(files)} of {len(locations)}"
@@ -159,9 +159,7 @@ class Opener:
                     f" ({shard.manifest.save_id or 'no save id'}, not {listed.save_id}), or was rewritten"
                 )
         by_name = dict(zip(listed.shards, shards, strict=True))
-        held = {
-            name: {entry.info.name for entry in shard.manifest.entries} for name, shard in by_name.items()
-        }
+        held = {name: set(shard.columns.names) for name, shard in by_name.items()}
         misplaced = {
             tensor: home
             for tensor, home in listed.weight_map.items()

@@ -83,7 +83,7 @@ def _parse(
 
 
 def adopt_table(manifest: Manifest, blocks: table.Table) -> None:
-    manifest.checks = sorted(blocks.data + blocks.structure)
+    manifest.checks = blocks.blocks
     manifest.checked = True
     manifest.damage_hint = table.STALE_HINT
 

@@ -5,21 +5,25 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from .._catalog import Catalog
+from .._devices.placement import Place
 from .._tensors.dtypes import CASTABLE, PACKED
 from .._tensors.handles import Handle, handle_of, note_written
 from .._tensors.info import TensorInfo
 from .._tensors.memory import Memory
 from .._tensors.part import Selection
+from .._tensors.ties import numbered, tied
 from .._tensors.tree import UniqueNames, map_leaves
 from .._tensors.view import TensorView
 from ..errors import MismatchError, some_of
-from .outputs import Output, Wanted, in_file_order
+from .outputs import Form, Outputs
+from .wanted import Wanted
 
 _SHOWN = 8
 
 
 class Match(NamedTuple):
-    outputs: list[Output]
+    outputs: Outputs
     missing: tuple[str, ...]
     unexpected: tuple[str, ...]
 
@@ -54,23 +58,19 @@ class Targets:
         return {memory.gpu for memory in self._memories.values() if memory.gpu is not None}
 
     def match(
-        self, wanted: list[Wanted], source: str, *, allow_missing: bool, allow_unexpected: bool
+        self, catalog: Catalog, wanted: Wanted, *, allow_missing: bool, allow_unexpected: bool
     ) -> Match:
         """Raises one `MismatchError` that lists everything that does not fit."""
-        offered = {each.key: each for each in wanted}
+        offered = dict(zip(wanted.keys, wanted.rows.tolist(), strict=True))
         problems = list(self._problems)
-        # Of several names for one memory the last counts, as in torch's load_state_dict.
-        by_memory: dict[Any, Output] = {}
+        forms: dict[str, Form] = {}
+        memories: dict[str, Memory] = {}
         for name in filter(offered.__contains__, self._memories):
             try:
-                output = self._output(offered[name])
+                stored = catalog.columns.layout(offered[name])
+                forms[name], memories[name] = self._fitted(name, stored, wanted.selections.get(name))
             except MismatchError as error:
                 problems.append(str(error))
-                continue
-            identity = output.allocated.identity
-            if identity in by_memory:
-                output.keys += by_memory[identity].keys
-            by_memory[identity] = output
 
         filled = {memory.identity for name, memory in self._memories.items() if name in offered}
         missing = tuple(
@@ -85,31 +85,37 @@ class Targets:
             problems.insert(0, f"missing from the checkpoint: {some_of(missing)}")
         if problems:
             raise MismatchError(
-                f"the targets do not fit {source}, so nothing was written: {'; '.join(problems)}"
+                f"the targets do not fit {catalog.name}, so nothing was written: {'; '.join(problems)}"
             )
-        return Match(in_file_order(by_memory.values()), missing, unexpected)
+        # Of several names for one memory the last counts, as in torch's load_state_dict.
+        groups = tied(list(memories), (memory.identity for memory in memories.values()))
+        keys, aliases = [group[-1] for group in groups], {group[-1]: group[:-1] for group in groups}
+        outputs = Outputs.of(
+            keys, [offered[key] for key in keys], *numbered(map(forms.__getitem__, keys)), aliases
+        )
+        outputs.memories = memories
+        return Match(outputs.in_file_order(catalog.columns), missing, unexpected)
 
-    def _output(self, wanted: Wanted) -> Output:
-        name, stored = wanted.key, wanted.entry.info
+    def _fitted(self, name: str, stored: TensorInfo, selection: Selection | None) -> tuple[Form, Memory]:
         handle, memory = self._handles[name], self._memories[name]
+        offered = selection.shape if selection else stored.shape
         if isinstance(handle.local, TensorView) and not handle.whole:
-            memory = handle.memory(wanted.shape)
+            memory = handle.memory(offered)
         shape = handle.whole[0] if handle.whole else memory.shape
-        if shape != wanted.shape:
-            raise MismatchError(f"{name!r} has shape {shape} and the checkpoint's is {wanted.shape}")
+        if shape != offered:
+            raise MismatchError(f"{name!r} has shape {shape} and the checkpoint's is {offered}")
         if stored.dtype in PACKED and memory.dtype == "uint8":
             memory = memory._replace(dtype=stored.dtype)
         if memory.dtype != stored.dtype and not {memory.dtype, stored.dtype} <= CASTABLE:
             raise MismatchError(f"{name!r} is {memory.dtype} and the checkpoint's is {stored.dtype}")
         if handle.whole:
-            selection = wanted.selection or Selection.of(name, stored.shape, ...)
-            wanted = wanted._replace(selection=selection.narrowed(handle.whole[1]))
-        return Output(wanted, TensorInfo(name, memory.dtype, memory.shape), memory)
+            selection = (selection or Selection.of(name, stored.shape, ...)).narrowed(handle.whole[1])
+        info = TensorInfo("", memory.dtype, memory.shape)
+        return Form(stored, selection, info, Place("", memory.gpu), memory.strides, memory.lead), memory
 
-    def note_written(self, outputs: list[Output]) -> None:
+    def note_written(self, outputs: Outputs) -> None:
         """Give resizable views their new shape, and tell autograd."""
-        for output in outputs:
-            for name in output.keys:
-                if isinstance(view := self._handles[name].local, TensorView):
-                    view.resize(output.info.shape)
-                note_written(self._values[name])
+        for name in outputs.each_key():
+            if isinstance(view := self._handles[name].local, TensorView):
+                view.resize(outputs.memories[name].shape)
+            note_written(self._values[name])

@@ -1,123 +1,180 @@
-"""Batches: the groups of outputs that are admitted, allocated, checked and delivered together."""
+"""A batch: a plan and its memory, which are admitted, read, judged and delivered together."""
 
 from __future__ import annotations
 
-import threading
-from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, groupby, zip_longest
+import ctypes
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
-from .._cancellation import check_cancelled
-from .._catalog import Catalog
-from .._devices.slab import Slab
-from .._devices.transfers import Transfers
-from .._plan.outputs import Output
+import numpy as np
+from numpy.typing import NDArray
+
+from .._catalog import Sources
+from .._devices.transfers import Staging, Transfers
+from .._manifest import Extent
+from .._meter import Clock
+from .._native import Ints, Table
+from .._plan.plan import Assembly, Plan
+from .._plan.program import Program
+from .._tensors.memory import Span
 from .._tuning import Sizes
-from .plan import LongCheck, Read, cut_runs, long_checks, plan_reads
-from .reader import Reader
-from .routes import Routes
+from ..errors import ChecksumError, FormatError
+from .execution import Execution, targets_of
 
-_MAX_OUTPUTS = 2048
+# So that a worker which is held up leaves little for last.
+_RUNS_PER_WORKER = 4
+
+
+class Means(NamedTuple):
+    """What the batches of one call share. Setting `stop` ends every execution at its next read."""
+
+    sizes: Sizes
+    transfers: Transfers
+    stop: ctypes.c_int64
+
+
+def _raise(error: ChecksumError) -> None:
+    raise error
 
 
 class Batch:
-    """No check spans two batches that are read in file order, so admitting the oldest cannot deadlock."""
+    """
+    Attributes:
+        nbytes: its share of the call's progress, and of a stream's read-ahead.
+        buffers: the engine's own targets.
+    """
 
-    def __init__(self, outputs: list[Output]) -> None:
-        self.outputs = outputs
-        self.nbytes = sum(output.info.nbytes for output in outputs)
-        self.slab: Slab | None = None
-        self.touched = False
-        self.complete = False
-        self._lock = threading.Lock()
-        self._runs_left = 0
-        self._routes: Routes | None = None
-        self._long_checks: list[LongCheck] = []
+    def __init__(
+        self,
+        sources: Sources,
+        plan: Callable[[], Plan],
+        nbytes: int,
+        on_damage: Callable[[ChecksumError], None] | None = _raise,
+    ) -> None:
+        """With no `on_damage`, the CRCs are summed and not judged."""
+        self.nbytes = nbytes
+        self.bytes_delivered = 0
+        self.buffers: list[NDArray[np.uint8]] = []
+        self.execution: Execution | None = None
+        self.is_complete = False
+        self._sources = sources
+        self._make_plan = plan
+        self._on_damage = on_damage
+        self._to_read = 0
 
-    def plan(self, catalog: Catalog, sizes: Sizes) -> list[list[Read]]:
-        self._routes = Routes(self.outputs, catalog.shards)
-        reads = [
-            read
-            for number, pieces in self._routes.pieces.items()
-            for read in plan_reads(catalog.shards[number], pieces, sizes.buffer_size)
-        ]
-        self._long_checks = long_checks(reads)
-        runs = cut_runs(reads, sizes.run_size)
-        self._runs_left = len(runs)
-        return runs
+    def allocate(self, transfers: Transfers) -> Table:
+        """The targets that come before the engine's own."""
+        return targets_of([])
 
-    def perform(self, run: list[Read], reader: Reader, transfers: Transfers) -> None:
-        """Do one run, on a worker. The first to come allocates and the last to end completes the batch."""
-        routes, lane, clock = self._routes, reader.lane, reader.clock
-        assert routes is not None
-        check_cancelled()
-        self._allocate(routes, transfers)
-        clock.lap("allocate")
-        reader.perform(run)
-        lane.drain()
-        clock.lap("wait")
-        with self._lock:
-            self._runs_left -= 1
-            if self._runs_left:
-                return
-        for long in self._long_checks:
-            reader.settle(long)
-        for finisher in routes.finishers:
-            finisher.finish(lane)
-        lane.drain()
-        clock.lap("copy")
-        self._routes, self._long_checks = None, []
-        self.complete = True
+    def note_losses(self, losses: Table) -> None:
+        """By target, what casts could not represent."""
 
-    def _allocate(self, routes: Routes, transfers: Transfers) -> None:
-        with self._lock:
-            if not self.touched:
-                for output in self.outputs:
-                    output.allocate(transfers.caller, self.slab)
-                for buffer in routes.private:
-                    buffer.allocate()
-                transfers.wait_for_caller(output.gpu for output in self.outputs)
-                self.touched = True
+    def prepare(self, means: Means) -> int:
+        """Plan, allocate and bind. Returns how many workers it can keep busy."""
+        self._means, sizes = means, means.sizes
+        self._plan = plan = self._make_plan()
+        self.buffers = [np.empty(size, np.uint8) for size in plan.buffers]
+        self._targets = np.concatenate(
+            [self.allocate(means.transfers), targets_of(list(map(_span, self.buffers)))]
+        )
+        reads = len(plan.first.reads)
+        run = max(1, min(sizes.run_size // sizes.buffer_size, reads // (_RUNS_PER_WORKER * sizes.workers)))
+        self._to_read = int(plan.first.reads["length"].sum())
+        self.execution = self._bound(plan.first.side_by_side(run), self._sources, reads_at_a_time=run)
+        return max(1, min(sizes.workers, -(-reads // run)))
+
+    def _bound(self, program: Program, sources: Sources, **options: Any) -> Execution:
+        sizes, transfers, stop = self._means
+        return Execution(
+            program, sources, self._targets, transfers, stop=stop, direct_io=sizes.direct_io, **options
+        )
+
+    @property
+    def bytes_done(self) -> int:
+        if self.is_complete or not self.execution:
+            return self.nbytes * self.is_complete
+        return (self.nbytes - 1) * self.execution.bytes_done // max(1, self._to_read) if self.nbytes else 0
+
+    def finish(self, staging: Staging, clock: Clock) -> None:
+        """On the last of its workers: judge the checksums, and do what had to wait for them."""
+        execution, plan = self.execution, self._plan
+        assert execution is not None
+        execution.close()
+        run = partial(self._run_alone, staging, clock)
+        self.note_losses(execution.losses)
+        if self._on_damage and self._sources.remote and len(failed := execution.failed_checks()):
+            execution = run(execution.program.around(failed), self._sources)
+        for position, length in self._failed(execution):
+            number, start = self._sources.locate(position)
+            self._damaged(number, start, length)
+        for shard in (self._sources.shards[number] for number in plan.first.sources if self._sources.shards):
+            if not (shard.manifest.checked and self._sources.verify):
+                shard.file.require_unchanged()
+        if plan.second and not self._means.stop:
+            for assembly in plan.assemblies:
+                self._fill(assembly)
+            clock.lap("copy")
+            assembled = Sources(spans=[_span(self.buffers[assembly.buffer]) for assembly in plan.assemblies])
+            bytes_read, execution = clock.bytes_read, run(plan.second, assembled)
+            clock.bytes_read = bytes_read
+            self.note_losses(execution.losses)
+            for position, _ in self._failed(execution):
+                number, at = assembled.locate(position)
+                storage, start, _, encoded = plan.assemblies[number]
+                extent = next(extent for extent, _ in encoded if extent.place == start + at)
+                self._damaged(storage.file, extent.offset, extent.length)
+            self.buffers = []
+        self.is_complete = not self._means.stop
+
+    def _run_alone(self, staging: Staging, clock: Clock, program: Program, sources: Sources) -> Execution:
+        execution = self._bound(program, sources)
+        try:
+            execution.perform(staging, clock)
+        finally:
+            execution.close()
+        return execution
+
+    def _failed(self, execution: Execution) -> list[tuple[int, int]]:
+        # One that was stopped has sums that are not whole.
+        failed: Ints = execution.failed_checks()[: 0 if self._means.stop or not self._on_damage else None]
+        return [(start, length) for start, length, _ in execution.program.checks[failed].tolist()]
+
+    def _damaged(self, file: int, start: int, length: int) -> None:
+        assert self._on_damage is not None
+        self._on_damage(self._sources.shards[file].damage(start, start + length))
+
+    def _fill(self, assembly: Assembly) -> None:
+        storage, start, buffer, encoded = assembly
+        decoded = self.buffers[buffer].data
+        if storage.inline is not None:
+            decoded[:] = storage.inline[start : start + len(decoded)]
+        for extent, stored in encoded:
+            self._decode(
+                storage.file,
+                extent,
+                self.buffers[stored].data,
+                decoded[extent.place - start :][: extent.size],
+            )
+
+    def _decode(self, file: int, extent: Extent, stored: memoryview, decoded: memoryview) -> None:
+        assert extent.encoding is not None
+        try:
+            extent.encoding.decode(stored, decoded)
+        except ValueError as error:
+            if extent.encoding.crc is None:
+                name, end = self._sources.shards[file].file.name, extent.offset + extent.length
+                raise FormatError(
+                    f"{name}: bytes {extent.offset} to {end} cannot be decoded: {error}"
+                ) from error
+            self._damaged(file, extent.offset, extent.length)
+
+    def close(self) -> None:
+        """Let go of all that it holds: a traceback may keep it, and GPU memory must not wait for that."""
+        self.buffers = []
+        if self.execution:
+            self.execution.close()
 
 
-def cut_batches(outputs: Sequence[Output], catalog: Catalog, size: int) -> Iterator[Batch]:
-    batch: list[Output] = []
-    nbytes = 0
-    for output in outputs:
-        full = nbytes + output.info.nbytes > size or len(batch) >= _MAX_OUTPUTS
-        if batch and full and not _read_as_one(batch[-1], output, catalog):
-            yield Batch(batch)
-            batch, nbytes = [], 0
-        batch.append(output)
-        nbytes += output.info.nbytes
-    if batch:
-        yield Batch(batch)
-
-
-def _read_as_one(first: Output, second: Output, catalog: Catalog) -> bool:
-    """Whether both view a storage that is checked or decoded whole, which should happen only once."""
-    storage = first.entry.tiles[0].storage
-    if storage is not second.entry.tiles[0].storage or len(storage.extents) != 1:
-        return False
-    extent = storage.extents[0]
-    shard = catalog.shards[storage.file]
-    at = bisect_left(shard.check_starts, extent.offset)
-    return bool(extent.encoding) or any(
-        check[:2] == extent[:2] for check in shard.manifest.checks[at : at + 1]
-    )
-
-
-def share_slabs(batches: Iterable[Batch], size: int) -> None:
-    """Give batches that are read one after the other a slab of about `size` bytes between them."""
-    slab = Slab()
-    for batch in batches:
-        slab.reserve(out.info.nbytes for out in batch.outputs if out.place and out.place.is_pageable)
-        batch.slab = slab
-        if slab.nbytes >= size:
-            slab = Slab()
-
-
-def side_by_side(batches: Iterator[Batch]) -> list[Batch]:
-    """Take a batch from each file in turn, so that shards on different disks or servers all work."""
-    by_file = [list(group) for _, group in groupby(batches, lambda batch: batch.outputs[0].position[0])]
-    return [batch for batch in chain.from_iterable(zip_longest(*by_file)) if batch]
+def _span(buffer: NDArray[np.uint8]) -> Span:
+    return Span(buffer.ctypes.data, len(buffer))

@@ -2,82 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
-from zlib_ng.zlib_ng import crc32
 
-from .._catalog import Catalog, Shard
+from .._catalog import Shard, Sources
 from .._devices.caller import Caller
-from .._manifest import Check, Extent
+from .._manifest import Storage
 from .._meter import Meter
+from .._native import Table
+from .._plan.cutting import cut
+from .._plan.plan import plan_blocks, plan_checks
 from .._tuning import Sizes, Tuning
-from .._workers import entered, in_order, in_worker, map_in_workers
+from .._workers import in_worker
 from ..errors import ChecksumError, some_of
-from .plan import LongCheck, Read, cut_runs, long_checks, plan_checks
-from .reader import Reader
-from .sinks import decode
+from .batches import Batch
+from .schedule import Schedule
 
-# Each holds a whole storage, stored and decoded.
-_DECODING_WORKERS = 2
+_BATCH_BYTES = 1 << 30
+# A batch that is decoded or hashed is held whole.
+_HELD_BATCH_BYTES = 16 << 20
+_MAX_UNDER_WAY = 3
 
 
-async def check_all(shards: Sequence[Shard], catalog: Catalog, tuning: Tuning | None, meter: Meter) -> None:
+async def check_all(shards: Sequence[Shard], tuning: Tuning | None, meter: Meter) -> None:
     """Raises one `ChecksumError` for everything that is damaged."""
-    total = sum(check.length for shard in shards for check in shard.manifest.checks)
-    sizes = Sizes.of(tuning, nbytes=total, remote=catalog.remote, cold=catalog.is_cold())
+    sources = Sources(shards)
+    sizes = Sizes.of(tuning, remote=sources.remote, cold=sources.is_cold())
+    checks, encoded = sources.checks, await in_worker(_checked_once_decoded, shards)
+    stored = np.array([sum(extent.length for extent in storage.extents) for storage in encoded], np.int64)
     damage: list[ChecksumError] = []
 
-    def plan() -> tuple[list[Read], list[tuple[Shard, Extent]]]:
-        reads = [
-            read for shard in shards for read in plan_checks(shard, shard.manifest.checks, sizes.buffer_size)
-        ]
-        return reads, [(shard, extent) for shard in shards for extent in _checked_once_decoded(shard)]
+    def batch(checks: Table, encoded: Sequence[Storage], nbytes: Any) -> Batch:
+        plan = partial(plan_checks, sources, checks, encoded, sizes.buffer_size)
+        return Batch(sources, plan, int(nbytes.sum()), damage.append)
 
-    reads, encoded = await in_worker(plan)
-    meter.expect(_length(reads) + sum(extent.length for _, extent in encoded))
-    async with entered(sizes.transfers(Caller())) as transfers:
+    def batches() -> Iterator[Batch]:
+        for part in cut(checks["length"], repeat(_BATCH_BYTES)):
+            yield batch(checks[part], [], checks["length"][part])
+        for part in cut(
+            np.array([storage.nbytes for storage in encoded], np.int64), repeat(_HELD_BATCH_BYTES)
+        ):
+            yield batch(checks[:0], encoded[part], stored[part])
 
-        def perform(work: list[Read] | LongCheck) -> None:
-            with meter.clock() as clock, transfers.lane() as lane:
-                reader = Reader(lane, clock, sizes.direct_io, damage.append)
-                if isinstance(work, LongCheck):
-                    reader.settle(work)
-                else:
-                    reader.perform(work)
-                    meter.advance(_length(work))
-
-        await map_in_workers(perform, cut_runs(reads, sizes.run_size), sizes.workers)
-        await map_in_workers(perform, long_checks(reads), sizes.workers)
-    await map_in_workers(partial(_check_decoded, damage, meter), encoded, _DECODING_WORKERS)
+    meter.expect(int(checks["length"].sum() + stored.sum()))
+    await Schedule[Batch](sizes, Caller(), meter, max_under_way=_MAX_UNDER_WAY).run(batches())
     if damage:
         raise _combined(damage)
 
 
-def _length(reads: Sequence[Read]) -> int:
-    return sum(read.end - read.offset for read in reads)
-
-
-def _checked_once_decoded(shard: Shard) -> list[Extent]:
-    storages = {tile.storage: None for entry in shard.manifest.entries for tile in entry.tiles}
-    return [e for storage in storages for e in storage.extents if e.encoding and e.encoding.crc is not None]
-
-
-def _check_decoded(damage: list[ChecksumError], meter: Meter, encoded: tuple[Shard, Extent]) -> None:
-    shard, extent = encoded
-    with meter.clock() as clock:
-        stored = np.empty(extent.length, np.uint8).data
-        shard.file.read_into(extent.offset, [stored])
-        clock.bytes_read += extent.length
-        clock.lap("read")
-        try:
-            decode(shard, extent, stored, np.empty(extent.size, np.uint8).data)
-        except ChecksumError as error:
-            damage.append(error)
-        clock.lap("checksum")
-    meter.advance(extent.length)
+def _checked_once_decoded(shards: Sequence[Shard]) -> list[Storage]:
+    files = {
+        tile.storage: number
+        for number, shard in enumerate(shards)
+        for tiles in shard.columns.tiles.values()
+        for tile in tiles
+    }
+    return [
+        replace(storage, file=number)
+        for storage, number in files.items()
+        if any(extent.encoding and extent.encoding.crc is not None for extent in storage.extents)
+    ]
 
 
 def _combined(damage: list[ChecksumError]) -> ChecksumError:
@@ -96,30 +85,25 @@ def _combined(damage: list[ChecksumError]) -> ChecksumError:
 
 
 async def block_crcs(
-    shard: Shard, blocks: Sequence[Check], digest: Any, tuning: Tuning | None, meter: Meter
-) -> dict[int, int]:
-    """The CRC32 of each block by its offset. The blocks tile the file, and feed `digest` in the same pass."""
-    sizes = Sizes.of(tuning, remote=shard.file.remote, chunk_size=max((b.length for b in blocks), default=0))
-    crcs: dict[int, int] = {}
-    async with entered(sizes.transfers(Caller())) as transfers:
+    shard: Shard, blocks: Table, digest: Any, tuning: Tuning | None, meter: Meter
+) -> list[int]:
+    """The CRC32 of each block. The blocks tile the file, and feed `digest` in the same pass."""
+    sources = Sources([shard], verify=False)
+    # Hashed as it is loaded, the file is read again at once, and should be in the page cache then.
+    sizes = Sizes.of(tuning, remote=sources.remote)._replace(direct_io=False)
+    crcs: list[int] = []
 
-        def perform(read: Read, wait_for_turn: Callable[[], None]) -> None:
-            buffer = transfers.scratch.take()
-            try:
-                with meter.clock() as clock:
-                    data = buffer.view[: read.end - read.offset]
-                    shard.file.read_into(read.offset, [data])
-                    clock.bytes_read += len(data)
-                    clock.lap("read")
-                    for offset, length, _ in read.checks:
-                        crcs[offset] = crc32(data[offset - read.offset :][:length])
-                    wait_for_turn()
-                    if digest is not None:
-                        digest.update(data)
-                    clock.lap("checksum")
-                meter.advance(len(data))
-            finally:
-                transfers.scratch.give_back(buffer)
+    def batch(part: Table) -> Batch:
+        plan = partial(plan_blocks, sources, part, sizes.buffer_size, keep=digest is not None)
+        return Batch(sources, plan, int(part["length"].sum()), None)
 
-        await in_order(await in_worker(plan_checks, shard, blocks, sizes.buffer_size), perform, sizes.workers)
+    async def collect(batch: Batch) -> None:
+        assert batch.execution is not None
+        crcs.extend(batch.execution.crcs.tolist())
+        for buffer in batch.buffers:
+            await in_worker(digest.update, buffer)
+
+    parts = cut(blocks["length"], repeat(_BATCH_BYTES if digest is None else _HELD_BATCH_BYTES))
+    schedule = Schedule[Batch](sizes, Caller(), meter, max_under_way=_MAX_UNDER_WAY)
+    await schedule.run((batch(blocks[part]) for part in parts), collect)
     return crcs

@@ -1,80 +1,113 @@
-"""The producers and the ledger: which run is read next, and when its tensors may be handed over."""
+"""Fills outputs from a catalog, batch by batch."""
 
 from __future__ import annotations
 
-import threading
-from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
+from typing import Any
 
-import trio
+import numpy as np
 
+from .. import _native
 from .._catalog import Catalog
+from .._devices.allocate import allocate_all
 from .._devices.caller import Caller
+from .._devices.pages import out_of_memory
+from .._devices.slab import MIN_SHARE_BYTES, Slab
 from .._devices.transfers import Transfers
 from .._meter import Meter
-from .._plan.outputs import Output
+from .._plan.cutting import cut_outputs, needs_decoder
+from .._plan.outputs import Form, Outputs
+from .._plan.plan import plan_outputs
+from .._resources import memory_left
+from .._tensors.memory import Memory
 from .._tuning import Sizes, Tuning
-from .._workers import entered, in_worker
-from .batches import Batch, cut_batches, share_slabs, side_by_side
-from .plan import Read
-from .reader import Reader
+from .batches import Batch
+from .cast_warnings import CastWarnings
+from .execution import targets_of
+from .read_ahead import ReadAhead
+from .schedule import Schedule
 
-# A remote run is one request, so a batch spans several to keep its last request from being short.
-_REMOTE_RUNS_PER_BATCH = 16
-# Only its end lies in small pages. One kept tensor holds on to its addresses, though not to its memory.
-_SLAB_BYTES = 256 << 20
-
-# A batch, some of its reads, and their share of its bytes.
-_Run = tuple[Batch, list[Read], int]
+# Less than this is not worth asking the system about.
+_SURE_TO_FIT = 32 << 20
 
 
-class ReadAhead:
-    """The bytes that have been admitted and that the consumer has not yet taken."""
+class Filled(Batch):
+    """Some outputs and their memory, which is allocated whole just before its first read."""
 
-    def __init__(self, tuning: Tuning | None) -> None:
-        self.limit = (tuning or Tuning()).read_ahead
-        self._held = 0
-        self._lock = threading.Lock()
-        self._waiter: tuple[int, Callable[[], None]] | None = None
+    def __init__(self, catalog: Catalog, outputs: Outputs, buffer_size: int, warnings: CastWarnings) -> None:
+        plan = partial(plan_outputs, catalog.sources, catalog.columns, outputs, buffer_size)
+        super().__init__(catalog.sources, plan, int(outputs.nbytes.sum()))
+        self.bytes_delivered = self.nbytes
+        self.outputs = outputs
+        self._columns = catalog.columns
+        self._warnings = warnings
+        self._slab = Slab()
+        self._arrays: list[Any] = []
+        self._addresses: list[int] = []
 
-    def _has_room(self, nbytes: int) -> bool:
-        return not self._held or self._held + nbytes <= self.limit
+    def allocate(self, transfers: Transfers) -> _native.Table:
+        outputs = self.outputs
+        if outputs.memories:
+            targets = targets_of([outputs.memories[key].span for key in outputs.keys])
+        else:
+            self._allocate(transfers.caller)
+            targets = _native.table(
+                _native.TARGET,
+                len(outputs),
+                address=self._addresses,
+                length=outputs.nbytes,
+                place=outputs.places,
+            )
+        gpus = set(outputs.places[outputs.places >= 0].tolist())
+        transfers.wait_for_caller(
+            [*gpus, *(self._sources.spans[n].gpu for n in self._plan.first.sources if self._sources.spans)]
+        )
+        return targets
 
-    async def admit(self, nbytes: int) -> None:
-        """Wait for room, one task at a time. With nothing held there is always room, whatever the size."""
-        room = trio.Event()
-        with self._lock:
-            if self._has_room(nbytes):
-                self._held += nbytes
-                return
-            self._waiter = nbytes, partial(trio.lowlevel.current_trio_token().run_sync_soon, room.set)
-        await room.wait()
+    def _allocate(self, caller: Caller) -> None:
+        outputs, form = self.outputs, self.outputs.form.tolist()
+        kinds = {number: (outputs.forms[number].info, outputs.forms[number].place) for number in set(form)}
+        sizes, starts = outputs.nbytes, self._columns.tensors["start"][outputs.rows]
+        large = np.flatnonzero(sizes >= MIN_SHARE_BYTES).tolist()
+        shares = self._slab.share_out(
+            {at: (int(sizes[at]), int(starts[at])) for at in large if kinds[form[at]][1].is_pageable}
+        )
+        self._arrays, self._addresses = allocate_all(outputs.keys, form, kinds, caller, shares)
 
-    def release(self, nbytes: int) -> None:
-        """From any thread. It wakes the engine only if that lets a batch in, not for every tensor."""
-        with self._lock:
-            self._held -= nbytes
-            if not self._waiter or not self._has_room(self._waiter[0]):
-                return
-            (wanted, wake), self._waiter = self._waiter, None
-            self._held += wanted
-        with suppress(trio.RunFinishedError):
-            wake()
+    def note_losses(self, losses: _native.Table) -> None:
+        self._warnings.note(self.outputs, losses)
+
+    def arrays(self) -> dict[str, Any]:
+        """By every key."""
+        arrays = dict(zip(self.outputs.keys, self._arrays, strict=True))
+        for key in self.outputs.aliases.keys() & arrays.keys():
+            arrays.update(dict.fromkeys(self.outputs.aliases[key], arrays[key]))
+        return arrays
+
+    def memories(self) -> Iterator[tuple[list[str], Form, Memory]]:
+        """For each output its keys, its form and its memory."""
+        outputs = self.outputs
+        for key, number, array, address in zip(
+            outputs.keys, outputs.form.tolist(), self._arrays, self._addresses, strict=True
+        ):
+            form = outputs.forms[number]
+            memory = Memory(array, address, form.info.dtype, form.info.shape, form.strides, form.place.gpu)
+            yield [key, *outputs.aliases.get(key, ())], form, memory
+
+    def close(self) -> None:
+        super().close()
+        self._slab.close()
+        self._arrays = []
 
 
 class Reading:
-    """Fills outputs from a catalog.
-
-    With a `read_ahead`, batches are read and delivered in the order given, and no faster than the
-    consumer releases them.
-    """
+    """With a `read_ahead`, batches are read no faster than the consumer releases them."""
 
     def __init__(
         self,
         catalog: Catalog,
-        outputs: Sequence[Output],
+        outputs: Outputs,
         *,
         caller: Caller,
         tuning: Tuning | None,
@@ -82,91 +115,50 @@ class Reading:
         read_ahead: ReadAhead | None = None,
     ) -> None:
         self._catalog = catalog
-        self._caller = caller
+        self._outputs = outputs
         self._meter = meter
         self._read_ahead = read_ahead
-        nbytes = sum(output.info.nbytes for output in outputs)
+        sources, nbytes = catalog.sources, outputs.nbytes
+        if not read_ahead and not outputs.memories:
+            _require_room(catalog.name, int(nbytes[outputs.places < 0].sum()))
         self._sizes = Sizes.of(
-            tuning, nbytes=nbytes, remote=catalog.remote, cold=catalog.is_cold(), streaming=bool(read_ahead)
+            tuning,
+            remote=sources.remote,
+            cold=sources.is_cold(),
+            gpu=bool((outputs.places >= 0).any()) or any(span.gpu is not None for span in sources.spans),
+            converts=bool(
+                catalog.columns.tiles
+                or outputs.form_table["operation"].any()
+                or not outputs.form_table["is_as_stored"].all()
+            ),
         )
-        batch_size = self._sizes.run_size * (_REMOTE_RUNS_PER_BATCH if catalog.remote else 1)
-        batches = cut_batches(
-            outputs, catalog, min(batch_size, read_ahead.limit) if read_ahead else batch_size
-        )
-        self._waiting = deque(batches if read_ahead else side_by_side(batches))
-        share_slabs(self._waiting, (read_ahead.limit // 4) if read_ahead else _SLAB_BYTES)
-        self._ledger: deque[Batch] = deque()
-        self._admitted: deque[Batch] = deque()
-        self._runs: deque[_Run] = deque()
-        self._planning = threading.Lock()
-        self._admitting = trio.Lock()
-
-        files = {tile.storage.file for output in outputs for tile in output.entry.tiles}
-        meter.note_unverified(catalog.unverified(files or None))
-        meter.expect(nbytes)
+        self._schedule = Schedule[Filled](self._sizes, caller, meter, max_under_way=self._sizes.workers + 2)
+        meter.note_unverified(catalog.unverified(catalog.columns.files_of(outputs.rows) or None))
+        meter.expect(int(nbytes.sum()))
 
     @property
-    def unfinished(self) -> list[Output]:
-        """After a failure, the outputs that were being written and did not pass."""
-        return [
-            out for batch in self._ledger if batch.touched and not batch.complete for out in batch.outputs
-        ]
+    def untrusted(self) -> list[str]:
+        """After a failure, the keys of the outputs that were being written and did not pass."""
+        begun = (batch for batch in self._schedule.under_way if batch.execution and batch.execution.has_begun)
+        return [key for batch in begun if not batch.is_complete for key in batch.outputs.each_key()]
 
-    async def run(self, deliver: Callable[[list[Output]], None] = lambda outputs: None) -> None:
-        """`deliver` gets each batch's outputs once every check has passed and every copy has ended."""
-        try:
-            async with (
-                entered(self._sizes.transfers(self._caller)) as transfers,
-                trio.open_nursery() as nursery,
-            ):
-                for _ in range(self._sizes.workers):
-                    nursery.start_soon(self._produce, transfers, deliver)
-        finally:
-            # A cancel's traceback refers to the ledger, and GPU memory must not wait for the collector.
-            for batch in self._ledger:
-                for output in batch.outputs:
-                    output.memory = output.view = None
+    async def run(self, deliver: Callable[[Filled], Awaitable[None]] | None = None) -> None:
+        """`deliver` gets each batch in turn, and must take what it wants of it."""
+        catalog, outputs, warnings = self._catalog, self._outputs, CastWarnings(self._catalog, self._outputs)
+        limits = self._sizes.batch_limits(
+            streaming=bool(self._read_ahead),
+            in_place=bool(outputs.memories),
+            decoding=needs_decoder(catalog.columns),
+        )
 
-    async def _produce(self, transfers: Transfers, deliver: Callable[[list[Output]], None]) -> None:
-        while await self._admit():
-            await in_worker(self._work, transfers)
-            while self._ledger and self._ledger[0].complete:
-                done = self._ledger.popleft()
-                self._meter.bytes_delivered += done.nbytes
-                deliver(done.outputs)
+        parts = cut_outputs(catalog, outputs, limits)
+        batches = (Filled(catalog, part, self._sizes.buffer_size, warnings) for part in parts)
+        await self._schedule.run(batches, deliver, self._read_ahead)
+        warnings.give()
 
-    async def _admit(self) -> bool:
-        """See that there is work for a worker; False when none is left. A load admits all of it at once."""
-        async with self._admitting:
-            while self._waiting and not (self._read_ahead and (self._admitted or self._runs)):
-                if self._read_ahead:
-                    await self._read_ahead.admit(self._waiting[0].nbytes)
-                self._ledger.append(self._waiting.popleft())
-                self._admitted.append(self._ledger[-1])
-        return bool(self._admitted or self._runs or self._waiting)
 
-    def _work(self, transfers: Transfers) -> None:
-        """On a worker: do runs until none is admitted, or until a stream has a batch to deliver.
-
-        A return to the loop after each run would double the work that holds the GIL.
-        """
-        with self._meter.clock() as clock, transfers.lane() as lane:
-            reader = Reader(lane, clock, self._sizes.direct_io)
-            while taken := self._next_run():
-                batch, run, share = taken
-                batch.perform(run, reader, transfers)
-                self._meter.advance(share)
-                if self._read_ahead and batch.complete:
-                    return
-
-    def _next_run(self) -> _Run | None:
-        with self._planning:
-            if self._admitted and not self._runs:
-                batch = self._admitted[0]
-                runs = batch.plan(self._catalog, self._sizes)
-                for number, run in enumerate(runs):
-                    share = batch.nbytes * (number + 1) // len(runs) - batch.nbytes * number // len(runs)
-                    self._runs.append((batch, run, share))
-                # Only now, or a producer could find no work and leave this batch to one worker.
-                self._admitted.popleft()
-            return self._runs.popleft() if self._runs else None
+def _require_room(name: str, nbytes: int) -> None:
+    if nbytes > _SURE_TO_FIT and (left := memory_left()) and nbytes > left[0]:
+        raise out_of_memory(
+            f"cpu is out of memory: {name} needs {nbytes} bytes, and {left[1]} leaves {left[0]}"
+        )

@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
-
-import trio
 
 from .._catalog import Catalog
 from .._devices.caller import Caller
 from .._devices.placement import Placement
 from .._manifest import Contents, Item
 from .._meter import Meter
-from .._plan.outputs import (
-    Choice,
-    Output,
-    delivered_info,
-    fresh_outputs,
-    tie_of,
-    wanted_from,
-)
-from .._run.reading import ReadAhead, Reading
+from .._plan.outputs import delivered_info, fresh_outputs
+from .._plan.wanted import Choice, wanted_from
+from .._run.read_ahead import ReadAhead
+from .._run.reading import Filled, Reading
+from .._tensors.info import renamed
 from .._tensors.tree import DROP
 from .._workers import in_worker
 from ..errors import FormatError, MismatchError, some_of
 from .destination import Destination, Write
+from .values import tied_items
 
 
 async def rewrite(
@@ -38,45 +32,35 @@ async def rewrite(
     metadata: Mapping[str, Any] | None = None,
 ) -> list[str]:
     """Stream a catalog's tensors into a destination; return the names of the files written."""
-    wanted = {each.key: each for each in await in_worker(wanted_from, catalog, choice)}
-    if choice is not None and not wanted:
-        raise MismatchError(
-            f"select matches none of the tensors of {catalog.name}: {some_of(catalog.entries)}"
-        )
+    wanted = await in_worker(wanted_from, catalog, choice)
+    if choice is not None and not wanted.keys:
+        raise MismatchError(f"select matches none of the tensors of {catalog.name}: {some_of(catalog.rows)}")
     placement = Placement("cpu", None)
     tuning = destination.tuning
 
     async def fill(items: Sequence[Item], write: Write) -> None:
         by_name = {item.info.name: item for item in items}
-        outputs = fresh_outputs((wanted[name] for name in by_name), placement, dtype, keep_order=True)
+        outputs = fresh_outputs(catalog.columns, wanted.only(by_name), placement, dtype, keep_order=True)
         read_ahead, reading_meter = ReadAhead(tuning), Meter()
-        reading = Reading(
+
+        async def deliver(batch: Filled) -> None:
+            await write([(by_name[key], memory) for keys, _, memory in batch.memories() for key in keys])
+            batch.close()
+            read_ahead.release(batch.nbytes)
+
+        await Reading(
             catalog, outputs, caller=Caller(), tuning=tuning, meter=reading_meter, read_ahead=read_ahead
-        )
-        send, receive = trio.open_memory_channel[list[Output]](math.inf)
-
-        async def read() -> None:
-            await reading.run(send.send_nowait)
-            send.close()
-
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(read)
-            async for batch in receive:
-                await write([(by_name[key], output.allocated) for output in batch for key in output.keys])
-                for output in batch:
-                    output.take()
-                    read_ahead.release(output.info.nbytes)
+        ).run(deliver)
         meter.absorb(reading_meter)
 
+    def item_of(key: str, row: int) -> tuple[Item, Hashable]:
+        selection = wanted.selections.get(key)
+        info = renamed(delivered_info(catalog.columns.layout(row), selection, dtype), key)
+        return Item(info), (int(catalog.columns.tensors["tie"][row]), selection)
+
     def lay_out() -> list[Contents]:
-        ties: dict[Any, Item] = {}
-        for each in wanted.values():
-            if twin := ties.get(tie := tie_of(each)):
-                ties[tie] = twin._replace(aliases=(*twin.aliases, each.key))
-            else:
-                ties[tie] = Item(delivered_info(each, dtype))
+        items = tied_items(map(item_of, wanted.keys, wanted.rows.tolist()))
         kept = {**destination.writer.adapt_metadata(catalog.metadata), **(metadata or {})}
-        items = list(ties.values())
         tensors_alone = destination.lay_out(items, DROP, kept)
         if choice is not None or catalog.tree is DROP:
             return tensors_alone

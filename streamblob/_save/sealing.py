@@ -13,8 +13,9 @@ from .._formats import table
 from .._io.base import Location
 from .._meter import Meter
 from .._open.parsing import Parsed, adopt_table
+from .._resources import usable_cores
 from .._run.checking import block_crcs
-from .._tuning import Tuning, usable_cores
+from .._tuning import Tuning
 from .._workers import in_worker, together
 from ..errors import ChecksumError, SourceError
 
@@ -26,7 +27,7 @@ async def scan(parsed: Parsed, sha256: str | None, tuning: Tuning | None, meter:
     shard = parsed.shard
     blocks = await in_worker(table.cut_blocks, shard.manifest, shard.file.size)
     digest = hashlib.sha256() if sha256 else None
-    crcs = await block_crcs(shard, sorted(blocks.data + blocks.structure), digest, tuning, meter)
+    blocks.blocks["crc"] = await block_crcs(shard, blocks.blocks, digest, tuning, meter)
     if digest and sha256 and digest.hexdigest() != sha256.lower():
         raise ChecksumError(
             f"{shard.file.name}: its sha256 is {digest.hexdigest()} and should be {sha256}."
@@ -34,7 +35,7 @@ async def scan(parsed: Parsed, sha256: str | None, tuning: Tuning | None, meter:
             file=shard.file.name,
             byte_range=(0, shard.file.size),
         )
-    return table.Table(*([block._replace(crc=crcs[block.offset]) for block in kind] for kind in blocks))
+    return blocks
 
 
 def table_location(parsed: Parsed) -> Location:

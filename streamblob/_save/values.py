@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
-from .._catalog import Catalog, Shard
-from .._devices.transfers import Transfers
-from .._io.base import File
-from .._manifest import Entry, Item, Manifest, Storage
-from .._plan.outputs import renamed
+from .._catalog import Catalog
+from .._manifest import Entry, Fixes, Item, Storage, Tile
 from .._tensors import serializers
 from .._tensors.blob import TensorBlob
 from .._tensors.dtypes import PACKED
 from .._tensors.handles import handle_of, is_tensor
-from .._tensors.info import MAX_RANK, TensorInfo
-from .._tensors.memory import Memory, framework_of
+from .._tensors.info import MAX_RANK, TensorInfo, renamed
+from .._tensors.memory import Memory, Span, framework_of
+from .._tensors.ties import tied
 from .._tensors.tree import DROP, Ref, UniqueNames, map_leaves
 from .._tensors.view import TensorView
 from ..errors import FormatError
@@ -45,12 +41,12 @@ class Values:
     def __init__(self, values: Any) -> None:
         self.memories: dict[str, Memory] = {}
         self._names = UniqueNames()
-        self._ties: dict[Any, Item] = {}
+        self._found: list[tuple[Item, Hashable]] = []
         try:
             self.tree = map_leaves(values, self._leaf, expand=serializers.encoded)
         except ValueError as error:
             raise FormatError(f"these values cannot be saved: {error}") from error
-        self.items = list(self._ties.values())
+        self.items = tied_items(self._found)
 
     def _leaf(self, path: str, value: Any) -> Any:
         if not is_tensor(value):
@@ -69,35 +65,47 @@ class Values:
         described = value.info if isinstance(value, TensorBlob | TensorView) else origin
         if described:
             self.memories[name] = memory = memory._replace(dtype=described.dtype)
-        tie = (memory.identity, handle.whole)
-        if twin := self._ties.get(tie):
-            self._ties[tie] = twin._replace(aliases=(*twin.aliases, name))
-        else:
-            info = TensorInfo(
-                name,
-                memory.dtype,
-                memory.shape,
-                dim_order=memory.dim_order,
-                device=origin.device if origin else memory.device,
-                quantization=described.quantization if described else None,
-            )
-            is_whole = handle.whole is None or handle.whole[0] == memory.shape
-            self._ties[tie] = Item(info, whole=None if is_whole else handle.whole)
+        info = TensorInfo(
+            name,
+            memory.dtype,
+            memory.shape,
+            dim_order=memory.dim_order,
+            device=origin.device if origin else memory.device,
+            quantization=described.quantization if described else None,
+        )
+        is_whole = handle.whole is None or handle.whole[0] == memory.shape
+        self._found.append(
+            (Item(info, whole=None if is_whole else handle.whole), (memory.identity, handle.whole))
+        )
         return Ref(name)
 
     @property
     def gpus(self) -> set[int]:
         return {memory.gpu for memory in self.memories.values() if memory.gpu is not None}
 
-    def as_catalog(self, transfers: Transfers, name: str, *, checked: bool) -> Catalog:
-        """The tensors as files of one tensor each, so that copying them is one more load."""
-        shards = []
+    def as_catalog(self, name: str) -> Catalog:
+        """So that copying the tensors is one more load."""
+        entries = []
+        spans: list[Span] = []
         for info, aliases, _ in self.items:
-            storage = Storage.at(0, info.nbytes)
-            entries = [Entry.dense(renamed(info, each), storage) for each in (info.name, *aliases)]
-            file = _TensorFile(self.memories[info.name], info, transfers, name)
-            shards.append(Shard(file, Manifest(entries, checked=checked)))
-        return Catalog(shards, name)
+            memory = self.memories[info.name]
+            strides = None if memory.is_dense(info.dim_order) else memory.strides
+            storage = Storage.at(0, memory.span.length)
+            storage.file = len(spans)
+            tiles = (Tile(storage, memory.lead, fixes=Fixes(memory.big_endian), byte_strides=strides),)
+            entries += [Entry(renamed(info, each), tiles) for each in (info.name, *aliases)]
+            spans.append(memory.span)
+        return Catalog.of_memory(entries, spans, name)
+
+
+def tied_items(named: Iterable[tuple[Item, Hashable]]) -> list[Item]:
+    """One item for those whose keys are equal, with the names of the others as its aliases."""
+    items, keys = list(zip(*named, strict=True)) or ((), ())
+    groups = tied(items, keys)
+    return [
+        first._replace(aliases=tuple(each.info.name for each in others)) if others else first
+        for first, *others in groups
+    ]
 
 
 def tree_worth_keeping(tree: Any, items: Sequence[Item]) -> Any:
@@ -105,27 +113,3 @@ def tree_worth_keeping(tree: Any, items: Sequence[Item]) -> Any:
     if type(tree) is dict and list(tree.items()) == [(item.info.name, Ref(item.info.name)) for item in items]:
         return DROP
     return tree
-
-
-class _TensorFile(File):
-    def __init__(self, memory: Memory, info: TensorInfo, transfers: Transfers, name: str) -> None:
-        self.name = name
-        self.size = info.nbytes
-        self._memory = memory
-        self._dim_order = info.dim_order
-        self._transfers = transfers
-
-    def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
-        with self._transfers.lane() as lane:
-            for into in map(np.asarray, views):
-                if self._memory.gpu is None:
-                    lane.get(self._memory, self._dim_order, offset, into)
-                else:
-                    buffer = lane.take_pinned(self._memory.gpu)
-                    try:
-                        lane.get(self._memory, self._dim_order, offset, buffer.array[: len(into)])
-                        lane.drain()
-                        into[:] = buffer.array[: len(into)]
-                    finally:
-                        lane.pinned.give_back(buffer)
-                offset += len(into)

@@ -6,17 +6,17 @@ the same code feed a pipe or an upload.
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from typing import NamedTuple
 
-from zlib_ng.zlib_ng import crc32
-
-from .._devices.transfers import Lane, Transfers
+from .._catalog import Sources
+from .._devices.transfers import Transfers
 from .._formats.base import Writer
 from .._manifest import Item
 from .._meter import Meter
-from .._tensors.memory import Memory
+from .._plan.gathering import Chunk, plan_gather
+from .._run.execution import Execution, targets_of
+from .._tensors.memory import Memory, Span
 from .._tuning import Sizes, round_up
 from .._workers import in_order, in_worker
 
@@ -25,48 +25,37 @@ _MAX_WORKERS = 4
 _MAX_CHUNKS = 1024
 
 
-class _Chunk(NamedTuple):
-    item: Item
-    memory: Memory
-    start: int
-    length: int
-
-    @property
-    def is_ready(self) -> bool:
-        """Whether the caller's own memory already has the bytes to be written."""
-        memory = self.memory
-        in_place = memory.gpu is None and not memory.big_endian and memory.is_dense(self.item.info.dim_order)
-        return in_place or not self.length
-
-
 async def write_tensors(
     writer: Writer, tensors: Sequence[tuple[Item, Memory]], transfers: Transfers, sizes: Sizes, meter: Meter
 ) -> None:
-    def perform(chunks: list[_Chunk], wait_for_turn: Callable[[], None]) -> None:
-        with meter.clock() as clock, ExitStack() as buffers:
-            with transfers.lane() as lane:
-                views = _fetch(chunks, lane, buffers)
-            clock.lap("copy")
-            crcs = [crc32(view) for view in views]
-            clock.lap("checksum")
+    """It sums and writes a copy, so a tensor that changes meanwhile still makes a file that loads."""
+    gpus = {memory.gpu for _, memory in tensors if memory.gpu is not None}
+
+    def perform(chunks: list[Chunk], wait_for_turn: Callable[[], None]) -> None:
+        with meter.clock() as clock, transfers.staging() as staging:
+            buffer = transfers.output_of(staging, min(gpus, default=None))
+            output = Span(buffer.address, len(buffer.view))
+            sources = Sources(spans=[*(chunk.memory.span for chunk in chunks), output])
+            program = plan_gather(chunks, sources.bases, sizes.buffer_size)
+            execution = Execution(program, sources, targets_of([output]), transfers, stop=ctypes.c_int64())
+            execution.perform(staging, clock)
+            clock.bytes_read = 0
             wait_for_turn()
             clock.lap("wait")
-            for chunk, view, crc in zip(chunks, views, crcs, strict=True):
-                writer.write(chunk.item, chunk.start, view, crc)
+            crcs = iter(execution.crcs.tolist())
+            for item, _, start, length, place in chunks:
+                writer.write(item, start, buffer.view[place : place + length], next(crcs) if length else 0)
             clock.lap("write")
-        meter.advance(sum(map(len, views)))
+        meter.advance(sum(chunk.length for chunk in chunks))
 
-    if gpus := {memory.gpu for _, memory in tensors} - {None}:
+    if gpus:
         await in_worker(transfers.wait_for_caller, gpus)
-    # No more workers than buffers, or those further on could starve the one whose turn it is.
     workers = min(_MAX_WORKERS, sizes.workers, sizes.buffers)
     await in_order(_bufferfuls(tensors, writer.chunk_size, sizes.buffer_size), perform, workers)
 
 
-def _bufferfuls(
-    tensors: Sequence[tuple[Item, Memory]], chunk_size: int, limit: int
-) -> Iterator[list[_Chunk]]:
-    chunks: list[_Chunk] = []
+def _bufferfuls(tensors: Sequence[tuple[Item, Memory]], chunk_size: int, limit: int) -> Iterator[list[Chunk]]:
+    chunks: list[Chunk] = []
     filled = 0
     for item, memory in tensors:
         nbytes = item.info.nbytes
@@ -75,26 +64,7 @@ def _bufferfuls(
             if filled + length > limit or len(chunks) == _MAX_CHUNKS:
                 yield chunks
                 chunks, filled = [], 0
-            chunks.append(_Chunk(item, memory, start, length))
+            chunks.append(Chunk(item, memory, start, length, filled))
             filled += round_up(length)
     if chunks:
         yield chunks
-
-
-def _fetch(chunks: list[_Chunk], lane: Lane, buffers: ExitStack) -> list[memoryview]:
-    buffer = None
-    views = []
-    at = 0
-    for chunk in chunks:
-        if chunk.is_ready:
-            own = chunk.memory.host_bytes() if chunk.length else memoryview(b"")
-            views.append(own[chunk.start : chunk.start + chunk.length])
-            continue
-        if buffer is None:
-            gpu = next((each.memory.gpu for each in chunks if each.memory.gpu is not None), None)
-            buffer = lane.scratch.take() if gpu is None else lane.take_pinned(gpu)
-            buffers.callback((lane.scratch if gpu is None else lane.pinned).give_back, buffer)
-        lane.get(chunk.memory, chunk.item.info.dim_order, chunk.start, buffer.array[at : at + chunk.length])
-        views.append(buffer.view[at : at + chunk.length])
-        at += round_up(chunk.length)
-    return views

@@ -78,6 +78,13 @@ class TensorInfo:
         return f"TensorInfo({', '.join(fields)})"
 
 
+def renamed(info: TensorInfo, name: str) -> TensorInfo:
+    """As `dataclasses.replace`, in a tenth of the time."""
+    copy = object.__new__(TensorInfo)
+    copy.__dict__.update(info.__dict__, name=name)
+    return copy
+
+
 @lru_cache(maxsize=4096)
 def _layout(dtype: str, shape: Shape, dim_order: Shape | None) -> dict[str, Any]:
     if len(shape) > MAX_RANK:

@@ -6,9 +6,8 @@ import sys
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .dtypes import ELEMENT_SIZES, dtype_name, raw_dtype
+from .dtypes import ELEMENT_SIZES, dtype_name
 from .info import Shape, dense_strides, dim_order_of, same_strides
 from .strided import is_ascending, reach
 
@@ -27,6 +26,14 @@ class _Exposed:
             "strides": strides,
             "typestr": typestr,
         }
+
+
+class Span(NamedTuple):
+    """Bytes at an address, on a GPU or for None on the host."""
+
+    address: int
+    length: int
+    gpu: int | None = None
 
 
 class Memory(NamedTuple):
@@ -63,6 +70,19 @@ class Memory(NamedTuple):
         """Equal for tied tensors. Empty ones have no address of their own, so they are never tied."""
         return (object(),) if 0 in self.shape else self[1:]
 
+    @property
+    def lead(self) -> int:
+        """How far negative strides reach before the first element."""
+        return -sum(
+            (size - 1) * step for size, step in zip(self.shape, self.strides, strict=True) if step < 0 < size
+        )
+
+    @property
+    def span(self) -> Span:
+        """All the bytes that it reaches, gaps included."""
+        lead = self.lead
+        return Span(self.address - lead, lead + reach(self.shape, self.strides, self.element_size), self.gpu)
+
     def is_dense(self, dim_order: Shape) -> bool:
         dense = dense_strides(self.shape, dim_order, self.element_size)
         return 0 in self.shape or same_strides(self.shape, self.strides, dense)
@@ -84,11 +104,6 @@ class Memory(NamedTuple):
         if not length:
             return memoryview(bytearray())
         return np.asarray(_Exposed(self.owner, self.address, (length,), None, "|u1")).data
-
-    def host_elements(self, offset: int, shape: Shape, strides: Shape) -> NDArray[Any]:
-        """A strided view, of a raw dtype, that starts `offset` bytes from the first element."""
-        typestr = raw_dtype(self.dtype).str
-        return np.asarray(_Exposed(self.owner, self.address + offset, shape, strides, typestr))
 
 
 def framework_of(value: Any) -> str | None:

@@ -73,18 +73,6 @@ def is_ascending(shape: Sequence[int], strides: Sequence[int], element_size: int
     )
 
 
-def count_before(shape: Sequence[int], strides: Sequence[int], position: int) -> int:
-    """How many elements of an ascending layout begin before this byte."""
-    if position <= 0:
-        return 0
-    count = 0
-    for size, stride in zip(shape, strides, strict=True):
-        index = min((position - 1) // stride, size - 1)
-        count = count * size + index
-        position -= index * stride
-    return count + 1
-
-
 def boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
     """Cut elements `start` to `stop`, in C order, into a few boxes: each one's first index and shape."""
     if start >= stop:

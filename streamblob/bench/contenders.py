@@ -16,8 +16,8 @@ import numpy as np
 from .. import sync
 from .._api.sources import Verify
 from .._devices import cuda
+from .._resources import usable_cores
 from .._tensors.dtypes import numpy_dtype
-from .._tuning import usable_cores
 from . import limits
 from .machine import gpu_index
 from .peers import PEERS

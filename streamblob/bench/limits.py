@@ -13,7 +13,6 @@ from zlib_ng.zlib_ng import crc32
 
 from .._devices import cuda
 from .._devices.pages import aligned_bytes
-from .._devices.transfers import TO_GPU
 
 BUFFER = 4 << 20
 _RUN = 64 << 20
@@ -86,7 +85,7 @@ def copies_to_gpu(nbytes: int, gpu: int) -> Callable[[], None]:
 
     def run() -> None:
         for length in _lengths(nbytes, _H2D_BUFFER):
-            cupy.cuda.runtime.memcpyAsync(target.data.ptr, source.ptr, length, TO_GPU, stream.ptr)
+            cupy.cuda.runtime.memcpyAsync(target.data.ptr, source.ptr, length, cuda.TO_GPU, stream.ptr)
         stream.synchronize()
 
     run()

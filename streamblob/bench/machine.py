@@ -15,6 +15,7 @@ import numpy as np
 
 from .._devices import cuda
 from .._devices.pages import aligned_bytes
+from .._resources import memory_left
 
 _PROBES_PER_FILE = 32
 
@@ -27,9 +28,7 @@ def _proc_bytes(file: str, field: str) -> int:
 def available_memory() -> int:
     """The machine's, or a container's limit if that is less."""
     available = _proc_bytes("/proc/meminfo", "MemAvailable")
-    with suppress(OSError, ValueError):
-        return min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return available
+    return min(available, left[0]) if (left := memory_left()) else available
 
 
 def gpu_index(device: str) -> int:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import sync
-from .._tuning import usable_cores
+from .._resources import usable_cores
 from ..errors import DeviceError, MismatchError, SourceError, some_of
 from . import layouts, machine, model, trial
 from .contenders import CONTENDERS, OURS

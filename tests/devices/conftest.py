@@ -31,6 +31,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(staging.KEPT, "buffers", deque())
     monkeypatch.setattr(cuda, "_pinning_warning", threading.Lock())
     yield machine
+    assert machine.faults == []
     assert machine.copies_in_flight == 0 or machine.broken
     registered = {arguments[0] for name, arguments in machine.calls if name == "hostRegister"}
     kept = {buffer.address for buffer in staging.KEPT.buffers}

@@ -53,7 +53,7 @@ def test_a_target_with_gaps_takes_one_copy_in_two_dimensions(standin, saved):
 
 
 def test_rows_further_apart_than_any_pitch(standin, saved, monkeypatch):
-    monkeypatch.setattr("streamblob._devices.transfers._MAX_PITCH", 100)
+    monkeypatch.setattr("streamblob._devices.cuda._MAX_PITCH", 100)
     standin.machine.max_pitch = 100
     values = np.arange(12.0).reshape(3, 4)
     target = standin.view(standin.put(np.zeros((3, 50))), lambda a: a[:, :4])
@@ -125,6 +125,16 @@ def test_a_hot_swap_from_pinned_memory(gpu_rig, path, tensors):
     targets = gpu_rig.zeros_like(tensors)
     assert sb.sync.load_into(staged, targets, tuning=TINY).verified
     assert_all_hold(targets, tensors)
+
+
+def test_a_hot_swap_copies_from_the_pinned_tensors_themselves(standin, path, tensors):
+    staged, targets = sb.sync.load(path, device="pinned"), standin.zeros_like(tensors)
+    standin.machine.calls.clear()
+    sb.sync.load_into(staged, targets)
+    copies = {arguments[:3] for name, arguments in standin.machine.calls if name == "memcpyAsync"}
+    assert copies == {
+        (address_of(targets[name]), address_of(each), each.nbytes) for name, each in staged.items()
+    }
 
 
 def test_from_tensors_on_the_same_device(rig, tensors):

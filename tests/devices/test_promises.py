@@ -7,6 +7,8 @@ import random
 import sys
 import threading
 import time
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,8 +16,9 @@ import trio
 
 import streamblob as sb
 from streamblob._devices import staging
+from streamblob._devices.transfers import Transfers
 from streamblob._io.local_file import LocalFile
-from tests.support import TINY, flip_bit, offset_of, random_tensors
+from tests.support import TINY, flip_bit, offset_of, random_tensors, read_through
 
 from .rig import assert_all_hold, assert_holds, fetch
 
@@ -24,26 +27,22 @@ ONE_BUFFER = sb.Tuning(workers=3, buffer_size=256, buffers=1, run_size=512, read
 
 @pytest.fixture
 def buffers(monkeypatch):
-    """Every staging buffer that is made, and those that are out of their pool."""
+    """Every staging buffer that is made, and the workers' sets of them that are in use."""
+    watch, make, lend = SimpleNamespace(made=[], out=set()), staging.Buffer.__init__, Transfers.staging
 
-    class Watch:
-        def __init__(self):
-            self.made, self.out = set(), set()
+    @contextmanager
+    def watched(self):
+        with lend(self) as lent:
+            watch.out.add(lent)
+            try:
+                yield lent
+            finally:
+                watch.out.remove(lent)
 
-    watch, take, give_back = Watch(), staging.Pool.take, staging.Pool.give_back
-
-    def watched_take(self, pin_for=None):
-        buffer = take(self, pin_for)
-        watch.made.add(buffer)
-        watch.out.add(buffer)
-        return buffer
-
-    def watched_give_back(self, buffer):
-        watch.out.discard(buffer)
-        give_back(self, buffer)
-
-    monkeypatch.setattr(staging.Pool, "take", watched_take)
-    monkeypatch.setattr(staging.Pool, "give_back", watched_give_back)
+    monkeypatch.setattr(
+        staging.Buffer, "__init__", lambda self, size: watch.made.append(self) or make(self, size)
+    )
+    monkeypatch.setattr(Transfers, "staging", watched)
     return watch
 
 
@@ -101,7 +100,7 @@ async def test_no_tensor_is_delivered_while_another_worker_copies_to_it(standin,
         read_into(self, offset, views)
 
     async with sb.open(path) as checkpoint:
-        monkeypatch.setattr(LocalFile, "read_into", meeting)
+        read_through(monkeypatch, meeting)
         tuning = sb.Tuning(workers=4, streams=4, buffers=64, buffer_size=256, run_size=1024)
         async with checkpoint.stream(**standin.options, tuning=tuning) as blobs:
             blob = await anext(blobs)
@@ -153,7 +152,7 @@ async def test_a_cancelled_load_frees_its_tensors_at_once(standin, path, monkeyp
             time.sleep(0.01)
         read_into(self, offset, views)
 
-    monkeypatch.setattr(LocalFile, "read_into", cancelling)
+    read_through(monkeypatch, cancelling)
     with trio.CancelScope() as scope:
         await sb.load(path, **standin.options, tuning=TINY)
     assert scope.cancelled_caught
@@ -186,8 +185,6 @@ async def test_a_hundred_interrupted_calls_leave_nothing_behind(rig, saved, buff
     tensors = random_tensors(count=4, elements=200)
     path, chance, read_into = saved(tensors), random.Random(0), LocalFile.read_into
     token = trio.lowlevel.current_trio_token()
-    if rig.machine:
-        rig.machine.eagerness = 0.3
 
     def interrupting(self, offset, views):
         number = next(reads)
@@ -208,7 +205,7 @@ async def test_a_hundred_interrupted_calls_leave_nothing_behind(rig, saved, buff
 
     assert_all_hold(rig.load(path), tensors)
     descriptors = len(os.listdir("/proc/self/fd"))
-    monkeypatch.setattr(LocalFile, "read_into", interrupting)
+    read_through(monkeypatch, interrupting)
     interrupted, written = 0, []
     for number in range(100):
         reads, at = itertools.count(), chance.randrange(20)

@@ -9,7 +9,7 @@ import pytest
 import streamblob as sb
 from streamblob._devices import staging
 from streamblob._io.local_file import LocalFile
-from tests.support import TINY
+from tests.support import TINY, read_through
 
 from .rig import assert_all_hold, assert_holds
 
@@ -36,20 +36,13 @@ def test_sixteen_workers_stage_at_most_128_mib_and_pin_once(machine, tmp_path, m
             together.wait()
 
     with sb.sync.open(path) as checkpoint:
-        monkeypatch.setattr(LocalFile, "read_into", read_nothing)
+        read_through(monkeypatch, read_nothing)
         tuning = sb.Tuning(workers=16, run_size=12 * MIB, direct_io=False)
         checkpoint.load(device="cuda", dtype=dtype, tuning=tuning)
         assert 64 * MIB < sum(made) <= 128 * MIB
         pinnings = count_calls(machine)["hostRegister"]
         checkpoint.load(device="cuda", select=[sb.Part("x", np.s_[: 4 * MIB])], tuning=tuning)
     assert count_calls(machine)["hostRegister"] == pinnings
-
-
-def test_the_two_pools_share_one_budget():
-    pinned, scratch = staging.pools(4 * MIB, 20, 16)
-    held = [pinned.take() for _ in range(20)] + [scratch.take() for _ in range(12)]
-    threading.Timer(0.05, scratch.give_back, [held[-1]]).start()
-    assert scratch.take() is held[-1]
 
 
 def test_only_128_mib_stay_pinned_between_calls(machine, path):
@@ -65,7 +58,6 @@ def test_every_copy_is_from_pinned_memory(standin, path):
 
 
 def test_a_buffer_costs_one_copy_and_one_event(machine, saved):
-    """Each of these calls drops the GIL, which caps the throughput of a load."""
     values = np.arange(1 << 16)
     tuning = sb.Tuning(workers=2, buffer_size=4096 + 256, buffers=4, run_size=16 * 4096)
     path = saved({"x": values}, chunk_size=4096)
@@ -85,7 +77,7 @@ def test_reads_overlap_copies(machine, path, tensors, monkeypatch):
         read_into(self, offset, views)
 
     with sb.sync.open(path) as checkpoint:
-        monkeypatch.setattr(LocalFile, "read_into", watched)
+        read_through(monkeypatch, watched)
         tuning = sb.Tuning(workers=1, buffer_size=256, buffers=4, run_size=MIB)
         assert_all_hold(checkpoint.load(device="cuda", tuning=tuning), tensors)
     # Even one worker starts each read while the three buffers before it are still being copied.
@@ -102,7 +94,7 @@ def test_reads_overlap_one_another(rig, path, tensors, monkeypatch):
         read_into(self, offset, views)
 
     with sb.sync.open(path) as checkpoint:
-        monkeypatch.setattr(LocalFile, "read_into", meeting)
+        read_through(monkeypatch, meeting)
         tuning = sb.Tuning(workers=3, buffer_size=256, run_size=512)
         assert_all_hold(checkpoint.load(**rig.options, tuning=tuning), tensors)
     assert next(arrivals, None) is None

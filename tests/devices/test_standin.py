@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import streamblob as sb
-from streamblob._devices import transfers
+from streamblob._devices import cuda as reach
 from streamblob._devices.caller import Caller
 from streamblob._tensors.dtypes import ELEMENT_SIZES, numpy_dtype
 
@@ -75,6 +75,7 @@ def test_signatures_are_those_of_cupy(real):
     for mine, theirs in (
         (ours.cuda, real.cuda),
         (ours.cuda.runtime, real.cuda.runtime),
+        (ours.cuda.driver, real.cuda.driver),
         *((getattr(ours.cuda, name), getattr(real.cuda, name)) for name in ("Device", "Event", "Stream")),
     ):
         for name in (name for name in dir(mine) if not name.startswith("_")):
@@ -88,7 +89,7 @@ def test_signatures_are_those_of_cupy(real):
         assert parameters(member) == parameters(original), member
     runtime = real.cuda.runtime
     kinds = runtime.memcpyHostToDevice, runtime.memcpyDeviceToHost, runtime.memcpyDeviceToDevice
-    assert kinds == (transfers.TO_GPU, transfers.TO_HOST, transfers.WITHIN_GPU)
+    assert kinds == (reach.TO_GPU, reach.TO_HOST, reach.WITHIN_GPU)
     assert (real.cuda.Stream.null.ptr, real.cuda.Stream.ptds.ptr) == (0, 2)
 
 

@@ -19,7 +19,7 @@ import trio
 
 import streamblob as sb
 from streamblob._io.local_file import LocalFile
-from tests.support import TINY, assert_same, flip_bit, offset_of, random_tensors
+from tests.support import TINY, assert_same, flip_bit, offset_of, random_tensors, read_through
 
 on_both_loops = pytest.mark.parametrize("backend", ["trio", "asyncio"])
 
@@ -50,7 +50,7 @@ class SlowReads:
             read_into(file, offset, views)
             self.under_way.remove(offset)
 
-        monkeypatch.setattr(LocalFile, "read_into", slowly)
+        read_through(monkeypatch, slowly)
 
 
 @pytest.fixture
@@ -198,9 +198,7 @@ def test_a_slow_consumer_holds_the_readers_back(model, monkeypatch):
     offsets = []
     read_into = LocalFile.read_into
     with sb.sync.open(path) as checkpoint:
-        monkeypatch.setattr(
-            LocalFile, "read_into", lambda f, at, views: (offsets.append(at), read_into(f, at, views))
-        )
+        read_through(monkeypatch, lambda f, at, views: (offsets.append(at), read_into(f, at, views)))
         with checkpoint.stream(tuning=TINY) as blobs:
             first = weakref.ref(next(blobs).array)
             time.sleep(0.3)

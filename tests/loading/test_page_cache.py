@@ -10,11 +10,12 @@ import pytest
 from safetensors.numpy import save_file
 
 import streamblob as sb
+from streamblob._devices import staging
 from streamblob._io.local_file import LocalFile
 from streamblob._tuning import Sizes
 from streamblob.bench.machine import cached_share, evict
 from tests.ranks import world
-from tests.support import assert_same
+from tests.support import assert_same, read_through
 
 
 @pytest.fixture
@@ -63,16 +64,31 @@ def test_a_cold_file_gets_many_readers_on_few_cores(cold_model, monkeypatch):
     path, tensors = cold_model
     monkeypatch.setattr("streamblob._tuning.usable_cores", lambda: 1)
     # Opens only once eight reads are under way at the same time.
-    gate, turns, real_read = threading.Barrier(8, timeout=20), itertools.count(), LocalFile.read_through
+    gate, turns, real_read = threading.Barrier(8, timeout=20), itertools.count(), LocalFile.read_into
 
-    def gated(*args):
-        if next(turns) < gate.parties:
+    def gated(file, offset, views):
+        if len(views[0]) > 1 << 20 and next(turns) < gate.parties:
             gate.wait()
-        return real_read(*args)
+        real_read(file, offset, views)
 
-    monkeypatch.setattr(LocalFile, "read_through", gated)
+    read_through(monkeypatch, gated)
     assert_same(sb.sync.load(path), tensors)
     assert next(turns) >= gate.parties
+
+
+@pytest.mark.parametrize("padding", [0, 8, 4096 - 128])
+def test_direct_reads_land_in_the_tensors_where_alignment_allows(tmp_path, monkeypatch, padding):
+    values = np.frombuffer(np.random.default_rng(0).bytes(9 << 20), np.uint8)
+    header = b'{"w":{"dtype":"U8","shape":[%d],"data_offsets":[0,%d]}}' % (len(values), len(values))
+    header = header.ljust(120 + padding)
+    (path := tmp_path / "m.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + values.data)
+    buffers, make = [], staging.aligned_bytes
+    monkeypatch.setattr(staging, "aligned_bytes", lambda size: buffers.append(make(size)) or buffers[-1])
+    loaded = sb.sync.load(path, tuning=sb.Tuning(direct_io=True, workers=1))["w"]
+    assert loaded.tobytes() == values.tobytes()
+    assert loaded.ctypes.data % 64 == 0
+    staged = sum(map(np.count_nonzero, buffers))
+    assert staged > 1 << 20 if padding % 64 else staged < 64 << 10
 
 
 def test_ranks_of_torchrun_read_a_cold_file_through_the_cache(cold_model, direct_opens, monkeypatch):

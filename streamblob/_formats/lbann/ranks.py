@@ -50,7 +50,7 @@ def _assemble(name: str, shares: Sequence[Manifest], hints: Hints) -> None:
     whole = TensorInfo(name, dtypes[0], shape, dim_order=(1, 0))
     for rank, (share, info) in enumerate(zip(shares, infos, strict=True)):
         tile = share.entries[0].tiles[0]._replace(strides=info.strides, region=_region(rank, strides, shape))
-        share.entries[0] = Entry(whole, (tile,))
+        share.entries = [Entry(whole, (tile,))]
 
 
 def _layout(name: str, shapes: Sequence[Shape], hints: Hints) -> tuple[Strides, Shape]:

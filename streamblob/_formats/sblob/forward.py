@@ -7,10 +7,9 @@ import sys
 from collections.abc import Generator, Iterator
 from typing import Any, BinaryIO, cast
 
-from ..._manifest import Manifest
 from ...errors import checksum_failure, cut_short
 from ..base import Segment
-from .reader import add_tensor, add_values, stored_info
+from .reader import add_values
 from .records import (
     END_BYTES,
     HEAD_BYTES,
@@ -22,6 +21,7 @@ from .records import (
     Preamble,
     checked_payload,
 )
+from .tensors import manifest_of, stored_info
 
 _READ_BYTES = 1 << 20
 # The least that the index spends on a tensor, which lets reads run ahead without passing the file's end.
@@ -66,8 +66,8 @@ class _ForwardReader:
         self._start = 0
         self._at = 0
         self._size = 0
-        self._ready = Manifest([], checked=verify)
-        self._ready_end = 0
+        self._ready: list[Any] = []
+        self._ready_start = self._ready_end = PREAMBLE_BYTES
         # How many bytes are sure to follow those that are being waited for.
         self._following = 0
         self._drained = False
@@ -85,8 +85,14 @@ class _ForwardReader:
         end = self._payload((yield from self._record(Kind.END)))
         if int.from_bytes(end, "little") != head.position or seen != index["tensors"]:
             raise checksum_failure(self._name, 0, self._at, hint="The index does not list these records.")
-        add_values(self._ready, index)
-        yield Segment(self._start, self._data, self._ready)
+        add_values((segment := self._segment()).manifest, index)
+        yield segment
+
+    def _segment(self) -> Segment:
+        manifest, _ = manifest_of(self._ready, self._ready_start)
+        manifest.checked = self._verify
+        self._ready, self._ready_start = [], self._ready_end
+        return Segment(self._start, self._data, manifest)
 
     def _tensor(self, head: Head) -> Generator[Segment, None, dict[str, Any]]:
         described = json.loads(self._payload(head))
@@ -97,8 +103,9 @@ class _ForwardReader:
             chunk = yield from self._record(Kind.DATA, most=missing, tensor=info.name)
             records += [chunk.length, chunk.crc]
             missing -= chunk.length
-        self._ready_end = add_tensor(self._ready, described, records, head.position)
-        return {**described, "records": records}
+        self._ready.append(listed := {**described, "records": records})
+        self._ready_end = self._at
+        return listed
 
     def _record(
         self, *kinds: Kind, most: int = MAX_PAYLOAD_BYTES, tensor: str | None = None
@@ -122,16 +129,15 @@ class _ForwardReader:
         self._at += count
         while (received := self._start + len(self._data)) < self._at:
             may_wait = self._drained or received == self._ready_end
-            if self._ready.entries and (may_wait or len(self._data) >= _READ_BYTES):
-                segment = Segment(self._start, self._data, self._ready)
+            if self._ready and (may_wait or len(self._data) >= _READ_BYTES):
+                segment = self._segment()
                 self._data = self._data[self._ready_end - self._start :]
                 self._start = self._ready_end
-                self._ready = Manifest([], checked=self._verify)
                 yield segment
                 del segment
             wanted = min(_READ_BYTES, self._at + self._following - received)
             more = self._stream.read1(wanted)
             self._drained = len(more) < wanted
-            if not more and not self._ready.entries:
+            if not more and not self._ready:
                 raise cut_short(self._name, received, max(self._at, self._size))
             self._data += more

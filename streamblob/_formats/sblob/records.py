@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
+from ..._native import Ints, joined_crcs
 from ...errors import FormatError, checksum_failure
 
 MAGIC = b"\x89SBLOB\r\n"
@@ -75,9 +76,10 @@ class Head(NamedTuple):
         return _HEAD.pack(*self)
 
 
-def whole_record_crc(crc: int, length: int) -> int:
-    """The CRC32 of a record with its own CRC field, from that field and the payload's length."""
-    return crc32_combine(crc32(crc.to_bytes(4, "little")), crc, HEAD_BYTES - 4 + length)
+def whole_record_crcs(crcs: Ints, lengths: Ints) -> Ints:
+    """The CRC32 of each record with its own CRC field, from that field and the payload's length."""
+    of_fields = joined_crcs(crcs ^ 0xFFFFFFFF, 0xFFFFFFFF, 4)
+    return joined_crcs(of_fields, crcs, HEAD_BYTES - 4 + lengths)
 
 
 def checked_payload(

@@ -9,6 +9,7 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
+from . import driver_api  # noqa: F401
 from . import machine as hardware
 from .machine import CUDARuntimeError
 
@@ -72,6 +73,11 @@ class Runtime:
             if self._machine.pinned.pop(ptr, None) is None:
                 raise CUDARuntimeError(hardware.NOT_REGISTERED)
 
+    @_typed
+    def pointerGetAttributes(self, ptr):
+        self._machine.touch()
+        return SimpleNamespace(type=int(self._machine.is_pinned(ptr, 1)))
+
     def _sides(self, kind, stream):
         gpu = self._machine.thread.gpu
         if self._machine.queue(stream).gpu != gpu:
@@ -125,11 +131,14 @@ class Event:
         self._gpu = _machine().touch()
         self._machine = _machine()
         self._mark = None
+        self.ptr = id(self)
+        self._machine.events[self.ptr] = self
         self._count(1)
 
     def __del__(self):
         if self._machine:
             self._count(-1)
+            self._machine.note_destroyed("an event", self._gpu)
 
     def _count(self, change):
         with self._machine.lock:
@@ -137,20 +146,14 @@ class Event:
             self._machine.calls.append(("eventCreate" if change > 0 else "eventDestroy", ()))
 
     def record(self, stream=None):
+        self._record((stream or get_current_stream()).ptr)
+
+    def _record(self, handle):
         self._machine.calls.append(("eventRecord", ()))
-        queue = self._machine.queue((stream or get_current_stream()).ptr)
+        queue = self._machine.queue(handle)
         if queue.gpu != self._gpu:
             raise CUDARuntimeError(hardware.INVALID_HANDLE)
         self._mark = self._machine.enqueue(queue)
-
-    @property
-    def done(self):
-        """Never raises: an error reads as False."""
-        with self._machine.lock:
-            if self._mark and self._machine.random.random() < self._machine.eagerness:
-                self._mark[0].run_to(self._mark[1])
-            reached = not self._mark or self._mark[0].finished >= self._mark[1]
-            return reached and self._gpu not in self._machine.broken
 
     def synchronize(self):
         self._machine.calls.append(("eventSynchronize", ()))
@@ -159,11 +162,19 @@ class Event:
 
 
 class Stream:
+    _machine = None
+
     def __init__(self, null=False, non_blocking=False, ptds=False, priority=None):
         if null or ptds:
             self.ptr, self.device_id = hardware.NULL_STREAM if null else hardware.PER_THREAD_STREAM, -1
         else:
             self.ptr, self.device_id = _machine().new_stream(not non_blocking), _machine().thread.gpu
+            # Only streamblob's own are watched: a test drops its streams wherever it likes.
+            self._machine = _machine() if "streamblob" in sys._getframe(1).f_globals["__name__"] else None
+
+    def __del__(self):
+        if self._machine:
+            self._machine.note_destroyed("a stream", self.device_id)
 
     @classmethod
     def from_external(cls, obj):
@@ -268,10 +279,15 @@ def empty(shape, dtype=float, order="C"):
     return ndarray(shape, dtype)
 
 
+def ctxGetCurrent():
+    return hardware.CONTEXTS + _machine().touch()
+
+
 def module(machine):
     """What `import cupy` should give."""
     cupy = ModuleType("cupy")
     classes = (Device, Event, Stream, PinnedMemory, PinnedMemoryPointer, get_current_stream)
     cupy.cuda = SimpleNamespace(runtime=Runtime(machine), **{each.__name__: each for each in classes})
+    cupy.cuda.driver = SimpleNamespace(ctxGetCurrent=ctxGetCurrent)
     cupy.machine, cupy.ndarray, cupy.empty = machine, ndarray, empty
     return cupy

@@ -5,8 +5,8 @@ So a missing wait gives wrong bytes every time, not once in a while.
 """
 
 import ctypes
-import random
 import threading
+import weakref
 from bisect import bisect_right, insort
 from collections import defaultdict, deque
 
@@ -16,6 +16,7 @@ INVALID_VALUE, OUT_OF_MEMORY, INVALID_PITCH, NO_DRIVER = 1, 2, 12, 35
 INVALID_DEVICE, INVALID_HANDLE, ILLEGAL_ADDRESS, REGISTERED, NOT_REGISTERED = 101, 400, 700, 712, 713
 NULL_STREAM, PER_THREAD_STREAM = 0, 2
 FRESH = 0xCD
+CONTEXTS = 0xC000
 # No process can map these addresses, so host code that touches device memory crashes.
 DEVICE_ADDRESSES = 1 << 62
 
@@ -59,6 +60,7 @@ class Queue:
 
 class _Thread(threading.local):
     gpu = 0
+    context = None
 
     def __init__(self):
         self.streams = {}
@@ -71,7 +73,7 @@ class Machine:
         calls: every runtime call, as (name, arguments).
         copies: every copy, as (bytes, whether its host side was pinned).
         contexts: the GPUs that were touched. On a real one each costs hundreds of MiB.
-        eagerness: the chance that asking whether an event is done finds it done.
+        faults: what went wrong where nothing can be raised, such as in a finalizer.
         refuse_copy, break_copy: the number of the copy that fails when started, or when it runs.
     """
 
@@ -80,16 +82,15 @@ class Machine:
         self.has_driver = True
         self.capacity = self.pin_limit = 1 << 40
         self.max_pitch = (1 << 31) - 1
-        self.eagerness = 0.0
         self.refuse_copy = self.break_copy = None
         self.calls, self.copies, self.allocations = [], [], []
         self.contexts, self.broken = set(), set()
         self.pinned = {}
+        self.events, self.faults = weakref.WeakValueDictionary(), []
         self.peak_pinned = self.copies_in_flight = self.live_events = 0
         self.used = [0] * gpus
         self.lock = threading.RLock()
         self.thread = _Thread()
-        self.random = random.Random(0)
         self._null_queues = [Queue(gpu, True) for gpu in range(gpus)]
         self._queues = list(self._null_queues)
         self._handles = {}
@@ -108,6 +109,11 @@ class Machine:
     def check(self, gpu):
         if gpu in self.broken:
             raise CUDARuntimeError(ILLEGAL_ADDRESS)
+
+    def note_destroyed(self, what, gpu):
+        """CuPy does it on the current GPU, and so may start a context there."""
+        if gpu != self.thread.gpu:
+            self.faults.append(f"{what} of GPU {gpu} was destroyed on GPU {self.thread.gpu}")
 
     def _new_queue(self, blocking):
         self._queues.append(queue := Queue(self.touch(), blocking))

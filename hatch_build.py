@@ -1,0 +1,25 @@
+"""Builds the native loop into the wheel. It is a plain shared library, so one wheel serves every Python."""
+
+import runpy
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+native = runpy.run_path(str(Path(__file__).parent / "scripts" / "build_native.py"))
+
+
+class NativeBuild(BuildHookInterface):
+    def dependencies(self):
+        return [] if native["system_compiler"]() else ["ziglang>=0.13"]
+
+    def initialize(self, version, build_data):
+        library = native["LIBRARY"]
+        if version != "editable":
+            self._scratch = tempfile.TemporaryDirectory()
+            library = Path(self._scratch.name, library.name)
+            build_data["force_include"][str(library)] = f"streamblob/_native/{library.name}"
+        native["build"](library)
+        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+        build_data.update(pure_python=False, tag=f"py3-none-{platform}")

@@ -1,0 +1,113 @@
+// zlib's CRC32. Polynomials are reflected: x^0 is the top bit.
+#include "internal.h"
+
+#define ONE 0x80000000u
+
+static u32 tables[8][256], byte_shifts[64];
+
+static u32 times_x(u32 value) { return value >> 1 ^ (0xEDB88320 & -(value & 1)); }
+
+static u32 product(u32 a, u32 b) {
+    u32 sum = 0;
+    for (; a; a <<= 1, b = times_x(b)) sum ^= b & -(a >> 31);
+    return sum;
+}
+
+u32 crc32_shift(u32 crc, i64 length) {
+    for (int bit = 0; length > 0; length >>= 1, bit++)
+        if (length & 1) crc = product(byte_shifts[bit], crc);
+    return crc;
+}
+
+void sb_join_crcs(i64 *first, const i64 *second, const i64 *second_lengths, i64 count) {
+    struct { i64 length; u32 factor; } known[256] = {{0, ONE}};  // a file's records have few lengths
+    for (i64 i = 0; i < count; i++) {
+        i64 length = second_lengths[i], slot = length & 255;
+        if (known[slot].length != length) known[slot].length = length, known[slot].factor = crc32_shift(ONE, length);
+        first[i] = product(known[slot].factor, (u32)first[i]) ^ (u32)second[i];
+    }
+}
+
+static u32 by_tables(u32 state, const u8 *bytes, i64 length) {
+    for (; length >= 8; bytes += 8, length -= 8) {
+        u64 word;
+        memcpy(&word, bytes, 8);
+        word ^= state;
+        state = 0;
+        for (int i = 0; i < 8; i++) state ^= tables[7 - i][word >> 8 * i & 255];
+    }
+    for (; length > 0; length--) state = state >> 8 ^ tables[0][(state ^ *bytes++) & 255];
+    return state;
+}
+
+#if defined(__x86_64__)
+// Multipliers that carry 16 bytes forward by 16, 128 and 256 bytes.
+static __m128i by_16, by_128, by_256;
+
+static __m128i carrier(i64 bytes) {
+    return _mm_set_epi64x((i64)crc32_shift(ONE, bytes - 4) << 1, (i64)crc32_shift(ONE, bytes + 4) << 1);
+}
+
+FOR_VECTORS INLINE __m128i fold(__m128i sum, __m128i by, const u8 *next) {
+    return _mm_clmulepi64_si128(sum, by, 0) ^ _mm_clmulepi64_si128(sum, by, 0x11) ^ _mm_loadu_si128((const void *)next);
+}
+
+FOR_VECTORS static u32 by_vectors(u32 state, const u8 *bytes, i64 length) {
+    if (length < 128) return by_tables(state, bytes, length);
+    __m128i sums[8];
+    memcpy(sums, bytes, 128);
+    sums[0] ^= _mm_cvtsi32_si128((int)state);
+    for (bytes += 128, length -= 128; length >= 128; bytes += 128, length -= 128)
+        for (int i = 0; i < 8; i++) sums[i] = fold(sums[i], by_128, bytes + 16 * i);
+    __m128i sum = sums[0];
+    for (int i = 1; i < 8; i++) {
+        __m128i next = sums[i];
+        sum = fold(sum, by_16, (const u8 *)&next);
+    }
+    for (; length >= 16; bytes += 16, length -= 16) sum = fold(sum, by_16, bytes);
+    return by_tables(by_tables(0, (const u8 *)&sum, 16), bytes, length);
+}
+
+FOR_WIDE_VECTORS static u32 by_wide_vectors(u32 state, const u8 *bytes, i64 length) {
+    if (length < 1024) return by_vectors(state, bytes, length);
+    __m512i sums[4], by = _mm512_broadcast_i32x4(by_256);
+    for (int i = 0; i < 4; i++) sums[i] = _mm512_loadu_si512(bytes + 64 * i);
+    sums[0] ^= _mm512_maskz_set1_epi32(1, (int)state);
+    for (bytes += 256, length -= 256; length >= 256; bytes += 256, length -= 256)
+        for (int i = 0; i < 4; i++)
+            sums[i] = _mm512_clmulepi64_epi128(sums[i], by, 0) ^ _mm512_clmulepi64_epi128(sums[i], by, 0x11)
+                      ^ _mm512_loadu_si512(bytes + 64 * i);
+    u8 rest[256];
+    for (int i = 0; i < 4; i++) _mm512_storeu_si512(rest + 64 * i, sums[i]);
+    return by_vectors(by_vectors(0, rest, 256), bytes, length);
+}
+#elif defined(__aarch64__)
+static u32 by_vectors(u32 state, const u8 *bytes, i64 length) {
+    for (; length >= 8; bytes += 8, length -= 8) {
+        u64 word;
+        memcpy(&word, bytes, 8);
+        __asm__(".arch_extension crc\n crc32x %w0, %w0, %x1" : "+r"(state) : "r"(word));
+    }
+    return by_tables(state, bytes, length);
+}
+#endif
+
+u32 crc32_update(u32 crc, const u8 *bytes, i64 length) {
+#ifdef FOR_WIDE_VECTORS
+    if (instructions == WIDE_VECTORS) return ~by_wide_vectors(~crc, bytes, length);
+#endif
+#ifdef FOR_VECTORS
+    if (instructions) return ~by_vectors(~crc, bytes, length);
+#endif
+    return ~by_tables(~crc, bytes, length);
+}
+
+__attribute__((constructor)) static void tabulate(void) {
+    byte_shifts[0] = ONE >> 8;
+    for (int bit = 1; bit < 64; bit++) byte_shifts[bit] = product(byte_shifts[bit - 1], byte_shifts[bit - 1]);
+    for (int later = 0; later < 8; later++)
+        for (u32 byte = 0; byte < 256; byte++) tables[later][byte] = crc32_shift(byte, later + 1);
+#if defined(__x86_64__)
+    by_16 = carrier(16), by_128 = carrier(128), by_256 = carrier(256);
+#endif
+}

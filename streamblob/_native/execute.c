@@ -1,0 +1,209 @@
+// The loop: read, checksum, move.
+#include "internal.h"
+
+#include <errno.h>
+#include <sys/uio.h>
+#include <time.h>
+#include <unistd.h>
+
+// Bytes are checksummed after this many, while they are still in the core's cache.
+#define PIECE (256 << 10)
+// A shorter tensor is copied out of the buffer, which costs less than a read of its own.
+#define MIN_LANDING (32 << 10)
+#define MAX_SEGMENTS 128
+
+#define ADD(counter, amount) __atomic_fetch_add(&(counter), amount, __ATOMIC_RELAXED)
+
+static i64 now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000ll + time.tv_nsec;
+}
+
+void lap(State *state, int stage) {
+    Worker *worker = state->worker;
+    i64 end = now();
+    if (worker->lap_count < worker->max_laps) worker->laps[worker->lap_count++] = (Lap){stage, state->clock, end};
+    worker->nanoseconds[stage] += end - state->clock;
+    state->clock = end;
+}
+
+// Each read adds its share to a check's CRC, so one that is longer than a read is summed on all cores.
+static void checksum(State *state, const Read *read, i64 start, i64 end, const u8 *bytes) {
+    if (state->check == read->stop_check) return;
+    for (; state->check < read->stop_check; state->check++) {
+        const Check *check = state->execution->checks + state->check;
+        i64 check_end = check->start + check->length, from = MAX(start, check->start), to = MIN(end, check_end);
+        if (from >= end) break;
+        if (from < to) state->crc = crc32_update(state->crc, bytes + (from - start), to - from);
+        if (to < MIN(check_end, read->start + read->length)) break;
+        __atomic_fetch_xor(state->execution->crcs + state->check, crc32_shift(state->crc, check_end - to), __ATOMIC_RELAXED);
+        state->crc = 0;
+    }
+    lap(state, CHECKSUMMING);
+}
+
+static i64 ceiling(i64 a, i64 b) { return (a + b - 1) / b; }
+
+// Moves the elements that begin from `low` to `high`, counted from the move's first. `bytes` go from `low` to `limit`.
+static i64 move_window(State *state, const Move *move, i64 low, i64 high, i64 limit, const u8 *bytes, int as_it_is) {
+    const Target *target = state->execution->targets + move->target;
+    i64 span = (move->count - 1) * move->step;
+    Losses losses = {0, 0};
+    i64 row = low > span && move->row_step ? ceiling(low - span, move->row_step) : 0;
+    for (i64 rows; row < move->rows && row * move->row_step < high; row += rows) {
+        i64 base = row * move->row_step;
+        i64 first = base >= low ? 0 : move->step ? ceiling(low - base, move->step) : move->count;
+        i64 stop = base + span < high ? move->count : ceiling(high - base, move->step);
+        rows = 1;
+        if (first >= stop) continue;
+        if (stop - first == move->count)
+            rows = (move->row_step ? MIN(move->rows, (high - 1 - span) / move->row_step + 1) : move->rows) - row;
+        if (base + (rows - 1) * move->row_step + (stop - 1) * move->step + move->width > limit) return ELEMENT_CUT;
+        Box box = {bytes + (base + first * move->step - low),
+                   (u8 *)(target->address + move->offset + row * move->target_row_step + first * move->target_step),
+                   rows, move->row_step, move->target_row_step, stop - first, move->step, move->target_step,
+                   move->width, move->operation};
+        if (target->place < 0) move_on_host(&box, &losses);
+        else TRY(move_to_gpu(state, target->place, box, as_it_is, &losses));
+    }
+    if (losses.overflows) ADD(state->execution->losses[move->target].overflows, losses.overflows);
+    if (losses.underflows) ADD(state->execution->losses[move->target].underflows, losses.underflows);
+    return OK;
+}
+
+// `bytes` begin at `start` and may be read up to `limit`.
+static i64 move_all(State *state, const Read *read, i64 start, i64 end, i64 limit, const u8 *bytes, int as_they_are) {
+    for (i64 number = read->first_move; number < read->stop_move; number++) {
+        const Move *move = state->execution->moves + number;
+        i64 move_end = move->start + move->length, from = MAX(start, move->start), to = MIN(end, move_end);
+        i64 origin = move->start - move->skip;
+        if (from < to)
+            TRY(move_window(state, move, from - origin, to - origin, MIN(limit, move_end) - origin, bytes + (from - start), as_they_are));
+    }
+    lap(state, COPYING);
+    return OK;
+}
+
+static int is_plain(const Move *move) {
+    return !move->encoding && !move->operation && move->rows == 1 && move->width == 1 && move->step == 1 && move->target_step == 1
+           && move->skip >= 0 && move->skip + move->length <= move->count;
+}
+
+// Cuts the positions from `start` to `end` into segments that land in their targets and ones that go to the buffer.
+static int lay_out(const Execution *execution, const Read *read, i64 start, i64 end, u8 *buffer, i64 grain, Segment *segments) {
+    int count = 0, from_gpu = execution->sources[read->source].place >= 0;
+    i64 at = start, reach = 0;
+    for (i64 number = read->first_move; number < read->stop_move && count < MAX_SEGMENTS - 2; number++) {
+        const Move *move = execution->moves + number;
+        const Target *target = execution->targets + move->target;
+        i64 from = MAX(read->start, move->start), to = MIN(read->start + read->length, move->start + move->length);
+        int is_alone = reach <= from && (number + 1 == read->stop_move || move[1].start >= to);
+        reach = MAX(reach, to);
+        if (!is_alone || !is_plain(move) || target->place >= 0 || (from_gpu && target->place != PINNED)) continue;
+        from = start + ceiling(from - start, grain) * grain, to -= (to - start) % grain;
+        i64 address = target->address + move->offset + move->skip + (from - move->start);
+        if (to - from < MIN_LANDING || address % grain) continue;
+        if (at < from) segments[count++] = (Segment){at, from - at, buffer + (at - start), 0};
+        segments[count++] = (Segment){from, to - from, (u8 *)address, 1};
+        at = to;
+    }
+    if (at < end) segments[count++] = (Segment){at, end - at, buffer + (at - start), 0};
+    return count;
+}
+
+static i64 fill(const Source *source, i64 start, i64 length, u8 *bytes) {
+    if (source->address) memmove(bytes, (const u8 *)source->address + (start - source->start), length);
+    else
+        for (i64 done = 0, count; done < length; done += MAX(count, 0)) {
+            count = pread((int)source->descriptor, bytes + done, length - done, source->offset + (start - source->start) + done);
+            if (!count) return ENDED_EARLY;
+            if (count < 0 && errno != EINTR) return errno;
+        }
+    return OK;
+}
+
+// Whether one read past the page cache brought all that is needed. If not, an ordinary one works or says why.
+static int fill_directly(const Source *source, const Read *read, const Segment *segments, int count) {
+    struct iovec vectors[MAX_SEGMENTS];
+    for (int i = 0; i < count; i++) vectors[i] = (struct iovec){segments[i].bytes, segments[i].length};
+    i64 filled = preadv((int)source->direct_descriptor, vectors, count, source->offset + (segments->start - source->start));
+    return filled >= read->start + read->length - segments->start;
+}
+
+static i64 perform(State *state, const Read *read) {
+    const Execution *execution = state->execution;
+    const Source *source = execution->sources + read->source;
+    i64 end = read->start + read->length;
+    state->check = read->first_check, state->crc = 0;
+
+    int to_gpu = 0, as_they_are = 1;
+    for (i64 number = read->first_move; number < read->stop_move; number++)
+        if (execution->targets[execution->moves[number].target].place >= 0)
+            to_gpu = 1, as_they_are &= goes_to_gpu_as_it_is(execution->moves + number);
+
+    // Memory that is both checked and moved is copied first: its owner could change it in between.
+    if (source->address && source->place < 0 && (read->first_check == read->stop_check || read->first_move == read->stop_move)) {
+        const u8 *bytes = (const u8 *)source->address + (read->start - source->start);
+        checksum(state, read, read->start, end, bytes);
+        TRY(move_all(state, read, read->start, end, source->start + source->length, bytes, as_they_are && source->place == PINNED));
+        return release_pinned(state);
+    }
+
+    u8 *buffer = state->worker->scratch;
+    if (as_they_are && (to_gpu || source->place >= 0 || !buffer)) TRY(take_pinned(state, &buffer));
+    i64 grain = source->direct_descriptor >= 0 ? ALIGNMENT : 1;
+    i64 start = read->start - (source->offset + (read->start - source->start)) % grain;
+    Segment segments[MAX_SEGMENTS];
+    int count = lay_out(execution, read, start, start + ceiling(end - start, grain) * grain, buffer, grain, segments);
+
+    int is_filled = 1;
+    if (source->place >= 0) {
+        for (int i = 0; i < count; i++)
+            TRY(fetch_from_gpu(state, source->place, segments[i].bytes, source->address + (segments[i].start - source->start), segments[i].length));
+        TRY(drain(state));
+    } else if (!source->address && source->descriptor < 0) {
+        if (state->worker->fetch(read->source, segments, count)) return FETCH_FAILED;
+    } else {
+        is_filled = grain > 1 && fill_directly(source, read, segments, count);
+    }
+    if (is_filled) lap(state, READING);
+
+    for (const Segment *segment = segments; segment < segments + count; segment++) {
+        i64 from = MAX(read->start, segment->start), to = MIN(end, segment->start + segment->length);
+        for (i64 at = from, piece; at < to; at += piece) {
+            u8 *bytes = segment->bytes + (at - segment->start);
+            piece = is_filled || state->check == read->stop_check ? to - at : MIN(PIECE, to - at);
+            if (!is_filled) {
+                TRY(fill(source, at, piece, bytes));
+                lap(state, READING);
+            }
+            checksum(state, read, at, at + piece, bytes);
+        }
+        if (!segment->has_landed) TRY(move_all(state, read, from, to, to, segment->bytes + (from - segment->start), as_they_are));
+    }
+    return release_pinned(state);
+}
+
+static i64 perform_all(State *state) {
+    Execution *execution = state->execution;
+    for (i64 first; (first = ADD(execution->next_read, execution->reads_at_a_time)) < execution->read_count;)
+        for (i64 number = first; number < MIN(first + execution->reads_at_a_time, execution->read_count); number++) {
+            if (__atomic_load_n(execution->stop, __ATOMIC_RELAXED)) return STOPPED;
+            state->worker->last_read = number;
+            TRY(perform(state, execution->reads + number));
+            state->worker->bytes_read += execution->reads[number].length;
+            ADD(execution->bytes_done, execution->reads[number].length);
+        }
+    return OK;
+}
+
+// Takes reads until none is left. When it returns, for whatever reason, its copies have ended.
+i64 sb_execute(Execution *execution, Worker *worker) {
+    State state = {.execution = execution, .worker = worker, .clock = now(), .gpu = -1};
+    worker->lap_count = worker->cuda_status = worker->bytes_read = 0;
+    memset(worker->nanoseconds, 0, sizeof worker->nanoseconds);
+    i64 status = perform_all(&state), drained = drain(&state);
+    lap(&state, WAITING);
+    return status ? status : drained;
+}

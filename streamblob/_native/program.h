@@ -1,0 +1,102 @@
+// What Python hands to the native loop. __init__.py mirrors these structures field by field.
+//
+// All the sources of a program lie side by side on one line of positions. Every `start` is such a position.
+#pragma once
+#include <stddef.h>
+
+#include "elements.h"
+
+#define EXPORT __attribute__((visibility("default")))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+// Direct reads need offsets, lengths and addresses that are multiples of this. Buffers have two to spare.
+#define ALIGNMENT 4096
+#define MAX_GPUS 64
+#define MAX_PINNED 64
+
+// Where memory is. Zero and up is the index of a GPU.
+enum { HOST = -1, PINNED = -2 };
+// What `execute` returns. Above zero it is an errno.
+enum { OK = 0, STOPPED = -1, ENDED_EARLY = -2, FETCH_FAILED = -3, CUDA_FAILED = -4, ELEMENT_CUT = -5 };
+enum { READING, CHECKSUMMING, COPYING, WAITING, STAGES };
+
+// Position `start` is at `address`, or else at `offset` in the descriptors' file, or else is fetched.
+typedef struct { i64 start, length, descriptor, direct_descriptor, offset, address, place; } Source;
+typedef struct { i64 address, length, place; } Target;
+
+typedef struct { i64 source, start, length, first_check, stop_check, first_move, stop_move; } Read;
+typedef struct { i64 start, length, crc; } Check;
+// Of `rows` times `count` elements, those that begin within some stored bytes. These decode to `size`
+// bytes, whose first lies `skip` bytes after the first element. Steps are in bytes.
+typedef struct {
+    i64 start, length, encoding, size, skip;
+    i64 rows, row_step, count, step, width, operation;
+    i64 target, offset, target_row_step, target_step;
+} Move;
+
+// One run of a program, which any number of workers share.
+typedef struct {
+    const Source *sources;
+    const Target *targets;
+    const Read *reads;
+    const Check *checks;
+    const Move *moves;
+    i64 source_count, target_count, read_count, check_count, move_count;
+    i64 reads_at_a_time;
+    const i64 *stop;
+    i64 *crcs;       // by check; zeros at first
+    Losses *losses;  // by target
+    i64 next_read, bytes_done;
+} Execution;
+
+typedef struct {
+    size_t source_x, source_y;
+    int source_type;
+    const void *source_host;
+    u64 source_device;
+    void *source_array;
+    size_t source_pitch, target_x, target_y;
+    int target_type;
+    void *target_host;
+    u64 target_device;
+    void *target_array;
+    size_t target_pitch, width, height;
+} PitchedCopy;
+
+// The CUDA driver's functions, or a stand-in's.
+typedef struct {
+    int (*set_context)(void *context);
+    int (*copy_to_gpu)(u64 target, const void *source, size_t length, void *stream);
+    int (*copy_to_host)(void *target, u64 source, size_t length, void *stream);
+    int (*copy_pitched)(const PitchedCopy *copy, void *stream);
+    int (*record)(void *event, void *stream);
+    int (*wait)(void *event);
+    i64 max_pitch;
+} Driver;
+
+// A worker's handles on one GPU: an event for each of its pinned buffers, and one for the whole stream.
+typedef struct { void *context, *stream, *drained, *freed[MAX_PINNED]; } Gpu;
+
+// Bytes of a read and where they are put. A segment that has landed is in its target already.
+typedef struct { i64 start, length; u8 *bytes; i64 has_landed; } Segment;
+typedef struct { i64 stage, start, end; } Lap;
+
+// What one thread brings to `execute`, and what it is told.
+typedef struct {
+    i64 buffer_size;
+    u8 *scratch;  // not needed if all goes to a GPU as it is
+    u8 *pinned[MAX_PINNED];
+    i64 pinned_count;
+    const Driver *driver;
+    const Gpu *gpus[MAX_GPUS];
+    int (*fetch)(i64 source, const Segment *segments, i64 count);
+    Lap *laps;
+    i64 max_laps;
+    i64 lap_count, last_read, cuda_status, bytes_read, nanoseconds[STAGES];
+} Worker;
+
+EXPORT const char *sb_validate(const Execution *execution, const Worker *worker);
+EXPORT i64 sb_execute(Execution *execution, Worker *worker);
+EXPORT void sb_join_crcs(i64 *first, const i64 *second, const i64 *second_lengths, i64 count);
+EXPORT i64 sb_limit_instructions(i64 most);

@@ -1,0 +1,59 @@
+"""Cuts a call's work into batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from .._catalog import Catalog
+from .._columns import Columns
+from .._native import Ints
+from .outputs import Outputs
+
+# Planning and allocating this many holds the GIL for a few milliseconds.
+_MAX_ITEMS = 8192
+
+
+def cut(nbytes: Ints, limits: Iterator[int], inseparable: Ints | None = None) -> Iterator[slice]:
+    """Runs of items, each within the next of the `limits` unless it is one item or `inseparable` ones."""
+    ends, first = np.cumsum(nbytes), 0
+    while first < len(ends):
+        fitting = int(np.searchsorted(ends, ends[first] - nbytes[first] + next(limits), "right"))
+        stop = max(first + 1, min(fitting, first + _MAX_ITEMS))
+        while (
+            inseparable is not None and stop < len(ends) and inseparable[stop] == inseparable[stop - 1] >= 0
+        ):
+            stop += 1
+        yield slice(first, stop)
+        first = stop
+
+
+def cut_outputs(catalog: Catalog, outputs: Outputs, limits: Iterator[int]) -> Iterator[Outputs]:
+    return (outputs[part] for part in cut(outputs.nbytes, limits, _read_as_one(catalog, outputs)))
+
+
+def needs_decoder(columns: Columns) -> bool:
+    return any(extent.encoding for tiles in columns.tiles.values() for extent in tiles[0].storage.extents[:1])
+
+
+def _read_as_one(catalog: Catalog, outputs: Outputs) -> Ints:
+    """Equal for views of a storage that is checked or decoded whole, which should happen only once."""
+    columns, checks = catalog.columns, catalog.sources.checks
+    tensors = columns.tensors.take(outputs.rows)
+    starts = catalog.sources.bases[tensors["file"]] + tensors["start"]
+    wholes = np.full(len(outputs), -1)
+    if len(checks):
+        check = checks.take(np.searchsorted(checks["start"], starts, "right") - 1)
+        covers = (check["start"] <= starts) & (
+            starts + columns.nbytes[outputs.rows] <= check["start"] + check["length"]
+        )
+        wholes[covers] = check["start"][covers]
+    for at, row in enumerate(outputs.rows.tolist() if columns.tiles else ()):
+        if (
+            row in columns.tiles
+            and len(extents := (tile := columns.tiles[row][0]).storage.extents) == 1
+            and extents[0].encoding
+        ):
+            wholes[at] = starts[at] - tile.offset
+    return wholes

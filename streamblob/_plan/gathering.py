@@ -1,0 +1,58 @@
+"""The Program of a save: chunks of the caller's tensors are gathered in a buffer, and summed there."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._manifest import Extent, Fixes, Item
+from .._native import CHECK, MOVE, Ints
+from .._tensors.info import dense_strides
+from .._tensors.memory import Memory
+from .._tensors.strided import Copy, Dim, boxes, offset_of
+from .moves import Row, moves_of, operation_of, plain
+from .program import Program
+
+_GAP = 4096
+
+
+class Chunk(NamedTuple):
+    """Bytes of a tensor from `start` on, as if it were dense in the item's order, for `place` in a buffer."""
+
+    item: Item
+    memory: Memory
+    start: int
+    length: int
+    place: int
+
+
+def plan_gather(chunks: Sequence[Chunk], bases: Ints, buffer_size: int) -> Program:
+    """For one worker. Its sources are each chunk's tensor and, last, the buffer that is also its target."""
+    *tensors, buffer = bases.tolist()
+    moves = [
+        move
+        for chunk, base in zip(chunks, tensors, strict=True)
+        if chunk.length
+        for move in _moves(chunk, base)
+    ]
+    checks = np.array([(buffer + chunk.place, chunk.length, 0) for chunk in chunks if chunk.length], CHECK)
+    return Program.of(np.array(moves, MOVE), checks, checks, bases, buffer_size, _GAP)
+
+
+def _moves(chunk: Chunk, base: int) -> Iterator[Row]:
+    item, memory, start, length, place = chunk
+    order, width, extents = item.info.dim_order, memory.element_size, [Extent(0, memory.span.length)]
+    if memory.is_dense(order) and not memory.big_endian:
+        yield from moves_of(plain(start, place, length), 1, 0, 0, extents, base)
+        return
+    operation = operation_of(memory.dtype, memory.dtype, Fixes(memory.big_endian))
+    shape = tuple(memory.shape[dim] for dim in order)
+    strides = [memory.strides[dim] for dim in order]
+    for first, box in boxes(shape, start // width, (start + length) // width):
+        dims = map(Dim, box, strides, dense_strides(box, tuple(range(len(box))), width))
+        copy = Copy.simplest(memory.lead + offset_of(first, strides), place, dims, (width, width))
+        yield from moves_of(copy, width, operation, 0, extents, base)
+        place += math.prod(box) * width

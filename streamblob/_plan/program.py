@@ -1,0 +1,171 @@
+"""A Program: what to read, check and move, as three tables of integers."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from typing import NamedTuple
+
+import numpy as np
+
+from .._columns import ranges
+from .._native import CHECK, MOVE, READ, Ints, Table, table
+
+NO_CHECKS, NO_MOVES = table(CHECK, 0), table(MOVE, 0)
+
+
+class Program(NamedTuple):
+    """It holds no address or descriptor: each run binds its sources and targets.
+
+    Attributes:
+        sources: for each source that the reads name, its number among the `bases` that it was made for.
+    """
+
+    sources: list[int]
+    reads: Table
+    checks: Table
+    moves: Table
+
+    @classmethod
+    def of(
+        cls, moves: Table, wanted: Table, checks: Table, bases: Ints, buffer_size: int, gap: int
+    ) -> Program:
+        """Reads for the moves and for the `wanted` ranges, widened to the `checks` that cover them.
+
+        Args:
+            bases: the position at which each source begins, more than `gap` after the one before ends.
+            gap: unwanted bytes between wanted ones are read too, up to this many.
+        """
+        moves = _ascending(moves)
+        starts, ends = _merged(0, moves, wanted)
+        checks = _covering(checks, starts, ends)
+        spans = table(CHECK, len(starts), start=starts, length=ends - starts)
+        cuts = _Cuts(checks, moves, buffer_size)
+        reads = [
+            read
+            for start, end in zip(*map(np.ndarray.tolist, _merged(gap, spans, checks)), strict=True)
+            for read in cuts.of(start, end)
+        ]
+        starts, lengths = np.array(reads, np.int64).reshape(-1, 2).T
+        sources, source = np.unique(np.searchsorted(bases, starts, "right") - 1, return_inverse=True)
+        return cls._linked(
+            sources.tolist(),
+            table(READ, len(reads), source=source, start=starts, length=lengths),
+            checks,
+            moves,
+        )
+
+    @classmethod
+    def _linked(cls, sources: list[int], reads: Table, checks: Table, moves: Table) -> Program:
+        starts, ends = reads["start"], _ends(reads)
+        reads["first_check"] = np.searchsorted(_ends(checks), starts, "right")
+        reads["stop_check"] = np.searchsorted(checks["start"], ends)
+        reads["stop_move"] = np.searchsorted(moves["start"], ends)
+        reads["first_move"] = np.searchsorted(np.maximum.accumulate(_ends(moves)), starts, "right")
+        return cls(sources, reads, checks, moves)
+
+    def side_by_side(self, run: int) -> Program:
+        """Takes `run` reads from each source in turn, so that shards on several disks or servers all work."""
+        source = self.reads["source"]
+        turn = (np.arange(len(source)) - np.searchsorted(source, source)) // run
+        return self._replace(reads=self.reads[np.argsort(turn, kind="stable")])
+
+    def around(self, failed: Ints) -> Program:
+        """The part that redoes these checks: their reads, and whole every other check that those touch."""
+        reads = _ascending(self.reads)
+        group = np.cumsum(np.append(True, reads["first_check"][1:] >= reads["stop_check"][:-1]))
+        touches = np.searchsorted(failed, reads["first_check"]) < np.searchsorted(failed, reads["stop_check"])
+        reads = reads[np.isin(group, group[touches])]
+        return self._linked(
+            self.sources, reads, _covering(self.checks, reads["start"], _ends(reads)), self.moves
+        )
+
+
+def _ends(rows: Table) -> Ints:
+    ends: Ints = rows["start"] + rows["length"]
+    return ends
+
+
+def _ascending(rows: Table) -> Table:
+    starts = rows["start"]
+    return rows if (starts[1:] >= starts[:-1]).all() else rows.take(np.argsort(starts, kind="stable"))
+
+
+def _group_starts(starts: Ints, reach: Ints, gap: int) -> Ints:
+    """Which of the ascending ranges begin more than `gap` after the furthest `reach` of those before."""
+    return np.flatnonzero(np.append(True, starts[1:] > reach[:-1] + gap)[: len(starts)])
+
+
+def _merged(gap: int, *tables: Table) -> tuple[Ints, Ints]:
+    """The starts and ends of the ranges, joined where at most `gap` bytes lie between."""
+    starts, ends = (
+        np.concatenate([each["start"] for each in tables]),
+        np.concatenate(list(map(_ends, tables))),
+    )
+    order = np.argsort(starts, kind="stable")
+    starts, reach = starts[order], np.maximum.accumulate(ends[order])
+    first = _group_starts(starts, reach, gap)
+    return starts[first], reach[np.roll(first, -1) - 1]
+
+
+def _covering(checks: Table, starts: Ints, ends: Ints) -> Table:
+    if not len(checks):
+        return checks
+    first = np.maximum(np.searchsorted(checks["start"], starts, "right") - 1, 0)
+    first += _ends(checks[first]) <= starts
+    stop = np.searchsorted(checks["start"], ends)
+    first[1:] = np.maximum(first[1:], stop[:-1])
+    return checks.take(ranges(first, np.maximum(stop - first, 0)))
+
+
+class _Elements(NamedTuple):
+    """Groups of overlapping moves whose elements no read may cut: all begin at `phase` plus `grain`s."""
+
+    starts: Ints
+    ends: Ints
+    phases: Ints
+    grains: Ints
+    out_of_step: Table
+
+    @classmethod
+    def of(cls, moves: Table) -> _Elements:
+        moves = _ascending(moves[moves["width"] > 1])
+        starts, reach, widths = moves["start"], np.maximum.accumulate(_ends(moves)), moves["width"]
+        first = _group_starts(starts, reach, -1)
+        group = np.searchsorted(first, np.arange(len(moves)), "right") - 1
+        origins = starts - moves["skip"]
+        widest = np.lexsort((-widths, group))[first]
+        out_of_step = moves[(origins - origins[widest][group]) % widths != 0]
+        return cls(starts[first], reach[np.roll(first, -1) - 1], origins[widest], widths[widest], out_of_step)
+
+
+def out_of_step(moves: Table) -> set[int]:
+    """The targets whose elements straddle those of another move, so that any cut would split one."""
+    return set(_Elements.of(moves).out_of_step["target"].tolist())
+
+
+class _Cuts:
+    """Cuts a range into reads: between checks where it can, and never within an element."""
+
+    def __init__(self, checks: Table, moves: Table, buffer_size: int) -> None:
+        self._check_starts = checks["start"].tolist()
+        self._starts, self._ends, self._phases, self._grains = (
+            each.tolist() for each in _Elements.of(moves)[:4]
+        )
+        self._size = buffer_size
+
+    def of(self, start: int, end: int) -> list[tuple[int, int]]:
+        reads = []
+        while end - start > self._size:
+            before = bisect_right(self._check_starts, start + self._size)
+            cut = self._between_elements(self._check_starts[before - 1]) if before else start
+            if cut <= start:
+                cut = self._between_elements(start + self._size)
+            reads.append((start, cut - start))
+            start = cut
+        return [*reads, (start, end - start)]
+
+    def _between_elements(self, cut: int) -> int:
+        group = bisect_right(self._starts, cut) - 1
+        if group < 0 or cut >= self._ends[group]:
+            return cut
+        return int(max(self._starts[group], cut - (cut - self._phases[group]) % self._grains[group]))

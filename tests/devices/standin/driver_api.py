@@ -1,0 +1,110 @@
+"""The functions of libcuda that the native loop calls, as C function pointers over a `Machine`."""
+
+import ctypes
+import sys
+from ctypes import CFUNCTYPE, POINTER, c_int, c_size_t, c_uint64, c_void_p
+
+from streamblob._devices import cuda
+
+from . import machine as hardware
+from .machine import CUDARuntimeError
+
+HOST_MEMORY, DEVICE_MEMORY = 1, 2
+INVALID_CONTEXT = 201
+
+
+class Memcpy2D(ctypes.Structure):
+    """CUDA_MEMCPY2D, as cuda.h has it."""
+
+    _fields_ = tuple(
+        [
+            (side + name, kind)
+            for side in ("src", "dst")
+            for name, kind in (
+                ("XInBytes", c_size_t),
+                ("Y", c_size_t),
+                ("MemoryType", c_int),
+                ("Host", c_void_p),
+                ("Device", c_uint64),
+                ("Array", c_void_p),
+                ("Pitch", c_size_t),
+            )
+        ]
+        + [("WidthInBytes", c_size_t), ("Height", c_size_t)]
+    )
+
+
+def _function(*arguments):
+    def bind(function):
+        def call(*values):
+            machine = sys.modules["cupy"].machine
+            try:
+                function(machine, *values)
+            except CUDARuntimeError as error:
+                return error.status
+            except BaseException as error:
+                machine.faults.append(error)
+                return 999
+            return 0
+
+        return CFUNCTYPE(c_int, *arguments)(call)
+
+    return bind
+
+
+def _runtime(machine):
+    """Stricter than CUDA: a thread must have set its context through the driver, since it last switched."""
+    if machine.thread.context != machine.thread.gpu:
+        raise CUDARuntimeError(INVALID_CONTEXT)
+    return sys.modules["cupy"].cuda.runtime
+
+
+def _event(machine, handle):
+    if (event := machine.events.get(handle)) is None:
+        raise CUDARuntimeError(hardware.INVALID_HANDLE)
+    return event
+
+
+@_function(c_void_p)
+def cuCtxSetCurrent(machine, context):
+    sys.modules["cupy"].cuda.runtime.setDevice(context - hardware.CONTEXTS)
+    machine.thread.context = machine.thread.gpu
+
+
+@_function(c_uint64, c_void_p, c_size_t, c_void_p)
+def cuMemcpyHtoDAsync_v2(machine, target, source, size, stream):
+    _runtime(machine).memcpyAsync(target, source, size, 1, stream)
+
+
+@_function(c_void_p, c_uint64, c_size_t, c_void_p)
+def cuMemcpyDtoHAsync_v2(machine, target, source, size, stream):
+    _runtime(machine).memcpyAsync(target, source, size, 2, stream)
+
+
+@_function(POINTER(Memcpy2D), c_void_p)
+def cuMemcpy2DAsync_v2(machine, pointer, stream):
+    copy = pointer.contents
+    assert (copy.srcMemoryType, copy.dstMemoryType) == (HOST_MEMORY, DEVICE_MEMORY)
+    assert not (copy.srcXInBytes or copy.srcY or copy.dstXInBytes or copy.dstY)
+    _runtime(machine).memcpy2DAsync(
+        copy.dstDevice, copy.dstPitch, copy.srcHost, copy.srcPitch, copy.WidthInBytes, copy.Height, 1, stream
+    )
+
+
+@_function(c_void_p, c_void_p)
+def cuEventRecord(machine, event, stream):
+    _runtime(machine)
+    _event(machine, event)._record(stream)
+
+
+@_function(c_void_p)
+def cuEventSynchronize(machine, event):
+    _event(machine, event).synchronize()
+
+
+def _library(real=cuda.driver_library):
+    """These functions wherever the stand-in is CuPy."""
+    return sys.modules[__name__] if hasattr(sys.modules["cupy"], "machine") else real()
+
+
+cuda.driver_library = _library
