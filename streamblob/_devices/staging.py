@@ -52,7 +52,7 @@ class _Kept:
 
     def take(self, size: int) -> Buffer | None:
         with self.lock:
-            found = next((buffer for buffer in self.buffers if len(buffer.view) == size), None)
+            found = next((buffer for buffer in self.buffers if size <= len(buffer.view) <= 2 * size), None)
             if found:
                 self.buffers.remove(found)
             return found

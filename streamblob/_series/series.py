@@ -81,7 +81,7 @@ class _Series(SeriesBase):
         with self._one_save():
             new = described(step, metrics)
             snapshot = yield from self._room_for(new.step)
-            origin = InMemory(values, "off", self._tuning)
+            origin = InMemory(values, "off")
             yield from off_the_loop(self._refuse_unsavable, origin.values)
             in_numpy = all(numpy_dtype(item.info.dtype) is not None for item in origin.values.items)
             copied = yield from snapshot.take(origin, "numpy" if in_numpy else "torch")

@@ -15,6 +15,7 @@ from .._devices import cuda
 from .._devices.pages import aligned_bytes
 
 BUFFER = 4 << 20
+_CACHED = 512 << 10
 _RUN = 64 << 20
 _H2D_BUFFER = 64 << 20
 
@@ -28,22 +29,23 @@ def _on_threads(work: Callable[[], None], threads: int) -> None:
 def read_files(
     paths: Sequence[str], threads: int, *, checksum: bool = False, keep: bool = False, direct: bool = False
 ) -> list[NDArray[np.uint8]]:
-    """`preadv` every byte, 4 MiB at a time.
+    """`preadv` every byte, 4 MiB at a time, or what stays in the core's cache if it is to be summed.
 
     With `keep` the bytes go to fresh huge pages, which are returned; otherwise each thread reuses a buffer.
     """
     sizes = [os.path.getsize(path) for path in paths]
     kept = [aligned_bytes(size + -size % BUFFER) for size in sizes] if keep else []
+    piece = _CACHED if checksum else BUFFER
     run = max(BUFFER, min(_RUN, sum(sizes) // (4 * threads) // BUFFER * BUFFER))
     runs = iter([(file, start) for file, size in enumerate(sizes) for start in range(0, size, run)])
 
     def work() -> None:
-        scratch = aligned_bytes(BUFFER).data
+        scratch = aligned_bytes(BUFFER).data[:piece]
         for file, start in runs:
-            for offset in range(start, min(start + run, sizes[file]), BUFFER):
-                view = kept[file].data[offset : offset + BUFFER] if keep else scratch
+            for offset in range(start, min(start + run, sizes[file]), piece):
+                view = kept[file].data[offset : offset + piece] if keep else scratch
                 count = os.preadv(descriptors[file], [view], offset)
-                if count < min(BUFFER, sizes[file] - offset):
+                if count < min(piece, sizes[file] - offset):
                     raise OSError(f"{paths[file]}: a read at {offset} came back short")
                 if checksum:
                     crc32(view[:count])

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from .. import sync
 from .._resources import usable_cores
 from ..errors import DeviceError, MismatchError, SourceError, some_of
-from . import layouts, machine, model, trial
+from . import harness, layouts, machine, model, trial
 from .contenders import CONTENDERS, OURS
 from .diagnosis import bottleneck, doubts
 from .fresh import RunError, UnavailableError, in_fresh_process
@@ -168,13 +168,10 @@ class _Bench:
             outcome = self._measure(OURS, cache, traced=True)
             self._expected, results.timelines[cache] = outcome.digests, outcome.timeline
         rows = [row for row in results.rows if row.status == "ok"]
-        for number in range(results.rounds):
-            # Every other round goes backwards, so that no row always follows the same one.
-            for position, row in enumerate(reversed(rows) if number % 2 else rows):
-                done = number * len(rows) + position
-                self._progress(f"{row.label}, {row.cache}", done, results.rounds * len(rows))
-                if row.status == "ok":
-                    self._run_once(row)
+        for done, row in enumerate(harness.in_turn(rows, results.rounds)):
+            self._progress(f"{row.label}, {row.cache}", done, results.rounds * len(rows))
+            if row.status == "ok":
+                self._run_once(row)
 
     def _admit(self, contender: Contender, row: Row) -> None:
         if contender.on not in (None, self.device[:4]):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import os
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -19,7 +18,7 @@ from .._devices import cuda
 from .._meter import TIMELINE
 from .._tensors.dtypes import PACKED, dtype_name
 from .._tensors.memory import framework_of
-from . import limits, machine
+from . import harness, machine
 from .contenders import CONTENDERS
 from .fresh import RunError, UnavailableError
 from .results import Run, Span
@@ -45,22 +44,19 @@ def measure(key: str, task: Task, cache: Cache, traced: bool) -> Outcome:
     synchronize = _start_framework(task, uses_torch)
     function = contender.prepare(task)
 
-    def timed() -> tuple[Any, float]:
-        started = time.perf_counter()
+    def load() -> Any:
         result = function()
         synchronize()
-        return result, time.perf_counter() - started
+        return result
 
-    cached = _set_cache(task.files, cache)
-    gc.collect()
-    # Besides the tensors, a cold read may fill the page cache.
+    cached = harness.set_cache(task.files, cache)
     nbytes = sum(map(os.path.getsize, task.files))
-    machine.warm_memory((min(nbytes, _STAGING_BYTES) if task.on_gpu else nbytes) + nbytes * (cache == "cold"))
     laps: list[tuple[int, str, float, float]] = []
     TIMELINE.set(laps if traced else None)
-    size_before, cpu_before, origin = machine.reset_peak_memory(), time.process_time(), time.perf_counter()
-    result, seconds = timed()
-    run = Run(seconds, time.process_time() - cpu_before, max(0, machine.peak_memory() - size_before), cached)
+    # Besides the tensors, a cold read may fill the page cache.
+    needed = (min(nbytes, _STAGING_BYTES) if task.on_gpu else nbytes) + nbytes * (cache == "cold")
+    result, run, origin = harness.timed(load, needed)
+    run.cached = cached
     if not is_load:
         return Outcome(run, {})
 
@@ -74,7 +70,8 @@ def measure(key: str, task: Task, cache: Cache, traced: bool) -> Outcome:
         del result
         gc.collect()
         synchronize()
-        result, run.second_seconds = timed()
+        result, second, _ = harness.timed(load)
+        run.second_seconds = second.seconds
         if _digests(result) != digests:
             raise RunError("its second load differs from its first")
     timeline = [Span(thread, stage, start - origin, end - origin) for thread, stage, start, end in laps]
@@ -96,18 +93,6 @@ def _start_framework(task: Task, uses_torch: bool) -> Callable[[], None]:
         torch.empty(1, device=task.device)
     synchronize()
     return synchronize
-
-
-def _set_cache(files: list[str], cache: Cache) -> float | None:
-    """Returns the share of the files that the page cache then holds."""
-    if cache == "warm":
-        limits.read_files(files, 4)
-        return machine.cached_share(files)
-    machine.evict(files)
-    share = machine.cached_share(files)
-    # Asking may have brought a few pages in.
-    machine.evict(files)
-    return share
 
 
 def _refuse_mappings(tensors: Tensors, files: list[str]) -> None:

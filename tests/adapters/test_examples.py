@@ -12,7 +12,7 @@ from fastapi.testclient import TestClient
 
 import streamblob as sb
 from streamblob._io.local_file import LocalFile
-from tests.support import assert_same, flip_bit, offset_of
+from tests.support import assert_same, flip_bit, offset_of, read_through
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FEATURES = [1.0, 2.0, 3.0, 4.0]
@@ -44,7 +44,7 @@ def test_the_server_answers_while_it_swaps(server, monkeypatch):
         resume.wait(30)
         read_into(*args)
 
-    monkeypatch.setattr(LocalFile, "read_into", held_up)
+    read_through(monkeypatch, held_up)
     with ThreadPoolExecutor(1) as pool:
         swap = pool.submit(client.put, "/weights/2")
         assert reading.wait(30)
