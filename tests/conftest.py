@@ -5,6 +5,13 @@ import pytest
 FIXTURES = Path(__file__).parents[2] / "shared" / "fixtures"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("hub"):
+            item.add_marker("slow")
+
+
 @pytest.fixture(scope="session")
 def fixtures():
     if not FIXTURES.is_dir():

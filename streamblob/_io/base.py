@@ -70,6 +70,9 @@ class File(ABC):
         """Words the errno of a read of a lent descriptor, or for 0 the file's early end."""
         return SourceError(f"{self.name}: {os.strerror(code)} at byte {offset}")
 
+    def reject(self, offset: int, length: int) -> None:  # noqa: B027
+        """Hear that this range of a remote file failed its checksum, and is about to be read again."""
+
     def require_unchanged(self) -> None:  # noqa: B027
         """Raise `SourceError` if the file was written to since it was opened, and reads would not notice."""
 

@@ -104,6 +104,9 @@ class Batch:
         run = partial(self._run_alone, staging, clock)
         self.note_losses(execution.losses)
         if self._on_damage and self._sources.remote and len(failed := execution.failed_checks()):
+            for position, length in self._failed(execution):
+                number, start = self._sources.locate(position)
+                self._sources.shards[number].file.reject(start, length)
             execution = run(execution.program.around(failed), self._sources)
         for position, length in self._failed(execution):
             number, start = self._sources.locate(position)

@@ -25,7 +25,7 @@ def copied(state: Any, snapshot: Snapshot) -> Any:
             found[names.claim(name)] = leaf
 
     map_leaves(state, note)
-    origin = InMemory({name: _local(tensor) for name, tensor in found.items()}, "off", None)
+    origin = InMemory({name: _local(tensor) for name, tensor in found.items()}, "off")
     on_host = follow_blocking(snapshot.take(origin, "torch"))
     return copy.deepcopy(state, {id(tensor): _like(tensor, on_host[name]) for name, tensor in found.items()})
 
