@@ -71,7 +71,11 @@ class File(ABC):
         return SourceError(f"{self.name}: {os.strerror(code)} at byte {offset}")
 
     def reject(self, offset: int, length: int) -> None:  # noqa: B027
-        """Hear that this range of a remote file failed its checksum, and is about to be read again."""
+        """Hear that this range of a remote file came out damaged, so that no copy of it is used again."""
+
+    def for_checked_read(self, start: int, end: int) -> AbstractContextManager[File]:
+        """What to read this range from, for one who checks every byte and, on a failure, calls `reject`."""
+        return nullcontext(self)
 
     def require_unchanged(self) -> None:  # noqa: B027
         """Raise `SourceError` if the file was written to since it was opened, and reads would not notice."""

@@ -88,6 +88,10 @@ class Stream(Location):
             self._handle.close()
 
 
+# As in Qwen/Qwen2.5-0.5B: a dot may come before a number, but not before a file's suffix.
+_HUB_NAME = re.compile(r"\w[\w-]*/\w(?:[\w-]|\.(?![a-z]+$))*(?:@[\w.-]+)?")
+
+
 class NamedPath(LocalPath):
     """A path that the user gave, which may turn out to be a FIFO, a device or one of our descriptors."""
 
@@ -111,7 +115,13 @@ class NamedPath(LocalPath):
     def open(self) -> File:
         if self.is_stream:
             self._source.delimit(self._delimiter)
-        return self._source.open() if self.is_stream else super().open()
+            return self._source.open()
+        try:
+            return super().open()
+        except FileNotFoundError as error:
+            if _HUB_NAME.fullmatch(self.name) and not os.path.exists(os.path.dirname(self.path)):
+                error.strerror = f"{error.strerror}; for the model on the hub, write hf://{self.name}"
+            raise
 
     def table(self) -> Location | None:
         return None if self.is_stream else super().table()

@@ -16,7 +16,7 @@ from .._formats import registry, table
 from .._formats.base import MAX_HEADER_BYTES, Format, Input
 from .._io.base import File, Location
 from .._manifest import Check, Manifest
-from ..errors import ChecksumError, FormatError, StreamBlobError, checksum_failure
+from ..errors import ChecksumError, FormatError, StreamBlobError, TruncatedError, checksum_failure
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -53,12 +53,15 @@ def parse_file(
     rebuild: bool = False,
 ) -> Parsed:
     """Without `tables`, only the checksums that are part of the file's format are used."""
-    try:
-        return _parse(location, file, format_name, verify, tables, rebuild)
-    except ChecksumError:
-        if not file.remote:
-            raise
-    return _parse(location, file, format_name, verify, tables, rebuild)
+    retries = int(file.remote)
+    while True:
+        try:
+            return _parse(location, file, format_name, verify, tables, rebuild)
+        except (ChecksumError, FormatError, TruncatedError) as error:
+            file.reject(0, file.size)
+            if not (retries and isinstance(error, ChecksumError)):
+                raise
+        retries -= 1
 
 
 def _parse(

@@ -221,3 +221,15 @@ def test_a_published_model(hub_model):
     weights = sb.sync.load(f"hf://{repo}", verify="require")
     assert weights.keys() == expected.keys()
     assert all(np.array_equal(weights[name], expected[name]) for name in expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "hinted"),
+    [("Qwen/Qwen2.5-0.5B", True), ("org/name@v1.0", True), ("org/m.sblob", False), ("here/absent", False)],
+)
+def test_a_hub_name_without_its_scheme_gets_a_hint(tmp_path, monkeypatch, name, hinted):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here").mkdir()
+    with pytest.raises(FileNotFoundError) as caught:
+        sb.sync.load(name)
+    assert (f"hf://{name}" in str(caught.value)) == hinted
