@@ -84,6 +84,10 @@ class FormatError(StreamBlobError):
     """A file is not a valid checkpoint, or a format cannot hold a value."""
 
 
+class MissingVariantError(FormatError):
+    """A folder has no weights of the variant that was asked for."""
+
+
 class UnverifiedError(StreamBlobError):
     """Checksums were required and a file has none."""
 

@@ -21,6 +21,7 @@ from typing import Any, Generic, TypeVar
 import sniffio
 import trio
 
+from .._cancellation import POLL_SECONDS
 from .._forks import Owner
 from .._meter import Meter
 from .._workers import first_error
@@ -36,6 +37,13 @@ _EXIT_SECONDS = 5
 _running: set[Call[Any]] = set()
 os.register_at_fork(after_in_child=_running.clear)
 
+# Once the event here is set, the blocking calls that were made in this context raise `Stopped`.
+STOP: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("stop", default=None)
+
+
+class Stopped(BaseException):
+    """Unwinds the blocking code behind an awaited call that was cancelled."""
+
 
 class Call(Generic[T]):
     """Work running on the engine, with a mailbox from it to the caller's thread."""
@@ -49,6 +57,7 @@ class Call(Generic[T]):
     ) -> None:
         self._owner = Owner()
         self._at_end = at_end
+        self._stop = STOP.get()
         self._lock = threading.Lock()
         self._mail: deque[Any] = deque()
         self._wakers: list[Callable[[], object]] = []
@@ -152,10 +161,15 @@ class Call(Generic[T]):
                 return
         wake()
 
-    def _block_until(self, ready: Callable[[], bool]) -> None:
+    def _block_until(self, ready: Callable[[], bool], *, stoppable: bool = False) -> None:
         woken = threading.Event()
         self._wake_when(ready, woken.set)
-        woken.wait()
+        while not woken.wait(POLL_SECONDS if stoppable and self._stop else None):
+            self._raise_if_stopped()
+
+    def _raise_if_stopped(self) -> None:
+        if self._stop and self._stop.is_set():
+            raise Stopped
 
     async def _sleep_until(self, ready: Callable[[], bool]) -> None:
         if sniffio.current_async_library() == "trio":
@@ -169,8 +183,9 @@ class Call(Generic[T]):
 
     def next_blocking(self) -> Any:
         """The next item that was posted, or `ENDED`. Calls the progress function meanwhile."""
+        self._raise_if_stopped()
         while (item := self._poll()) is _NOTHING:
-            self._block_until(self._has_news)
+            self._block_until(self._has_news, stoppable=True)
         return item
 
     async def next(self) -> Any:

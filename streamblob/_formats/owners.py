@@ -19,10 +19,13 @@ DIFFUSERS_STEM = "diffusion_pytorch_model"
 USUAL_COMPANIONS = (
     "added_tokens.json",
     "chat_template.jinja",
+    CONFIG,
     "generation_config.json",
     "merges.txt",
+    "model_index.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "scheduler_config.json",
     "special_tokens_map.json",
     "spiece.model",
     "tokenizer.json",

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, get_args
 from .._formats import folders, index, owners, registry
 from .._formats.owners import Owner
 from .._io.base import Location
-from ..errors import FormatError, printable, some_of
+from ..errors import FormatError, MissingVariantError, printable, some_of
 from .parsing import read_small
 
 _log = logging.getLogger("streamblob")
@@ -111,9 +111,11 @@ class ModelFolder:
             return Choice(files)
         ours, theirs = self._first_of(self._wanted.standard_names), self._owners_choice()
         if not ours and not theirs:
-            if self._wanted.variant or self._wanted.owner == "peft":
-                kind = f"the variant {self._wanted.variant!r}" if self._wanted.variant else "an adapter"
-                raise FormatError(f"{self.location.name}: no weights of {kind} among {some_of(self.names)}")
+            where, among = self.location.name, some_of(self.names)
+            if variant := self._wanted.variant:
+                raise MissingVariantError(f"{where}: no weights of the variant {variant!r} among {among}")
+            if self._wanted.owner == "peft":
+                raise FormatError(f"{where}: no weights of an adapter among {among}")
             return Choice(folders.only_model(self.names, self.location.name, self._format, self._is_outdated))
         if not ours or ours[0] in theirs:
             return Choice(theirs)

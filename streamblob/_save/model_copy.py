@@ -68,13 +68,17 @@ class ModelCopy:
         return [self._target.child(name).name for name in self._files]
 
 
-def _read_all(source: ModelFolder, dtype: str | None) -> dict[str, bytes]:
-    """The files by name, with a configuration that speaks of the converted weights."""
+def small_files(source: ModelFolder) -> dict[str, bytes]:
     if source.asks:
         for name in owners.USUAL_COMPANIONS:
             source.has(name)
     names = [name for name in source.names if _CARRIED.fullmatch(name) and not _is_index(name)]
-    files = {name: read_small(source.location.child(name)) for name in names}
+    return {name: read_small(source.location.child(name)) for name in names}
+
+
+def _read_all(source: ModelFolder, dtype: str | None) -> dict[str, bytes]:
+    """The files by name, with a configuration that speaks of the converted weights."""
+    files = small_files(source)
     config = {key: value for key, value in source.config.items() if key != owners.NAMED_WEIGHTS}
     if (config := _with_dtype(config, dtype) if dtype else config) != source.config:
         files[owners.CONFIG] = json.dumps(config, indent=2).encode() + b"\n"

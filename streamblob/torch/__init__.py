@@ -1,10 +1,11 @@
-"""Blocking calls for PyTorch and transformers. Importing this imports torch."""
+"""Blocking calls for PyTorch and its libraries, and in `aio` awaited ones. Importing this imports torch."""
 
 from __future__ import annotations
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import aio
 from .modules import load_module
 from .pretrained import from_pretrained
 from .serialization import load, save
@@ -13,7 +14,16 @@ if TYPE_CHECKING:
     from .distributed import StorageReader, StorageWriter
     from .distributed_series import Series as series
 
-__all__ = ["StorageReader", "StorageWriter", "from_pretrained", "load", "load_module", "save", "series"]
+__all__ = [
+    "StorageReader",
+    "StorageWriter",
+    "aio",
+    "from_pretrained",
+    "load",
+    "load_module",
+    "save",
+    "series",
+]
 
 
 def __getattr__(name: str) -> Any:

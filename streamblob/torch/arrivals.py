@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextvars
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from .. import StreamBlobError, TensorBlob, TensorInfo
+from .. import Report, TensorBlob, TensorInfo
 
 _NUMBER = re.compile(r"\d+")
 _ASKING_THREADS = 4
@@ -27,13 +28,17 @@ class Arrivals:
     the encoder is built. The latest `spare_bytes` of those are kept, and others are read again if asked for.
 
     Attributes:
-        error: the first failure, which transformers may catch and reword.
+        nbytes: of the tensors that the stream has given.
     """
 
     def __init__(
-        self, blobs: Iterator[TensorBlob], read_again: Callable[[str], torch.Tensor], spare_bytes: int
+        self, blobs: Any, count: int, read_again: Callable[[str], torch.Tensor], spare_bytes: int
     ) -> None:
-        self.error: StreamBlobError | None = None
+        self.nbytes = 0
+        self._error: BaseException | None = None
+        self._count = count
+        # transformers' threads do not inherit it, and a cancel is found there.
+        self._context = contextvars.copy_context()
         self._blobs = blobs
         self._read_again = read_again
         self._room = spare_bytes
@@ -43,14 +48,25 @@ class Arrivals:
 
     def take(self, name: str) -> torch.Tensor:
         with self._lock:
-            if self.error:
-                raise self.error
+            self.raise_if_failed()
             try:
-                tensor: torch.Tensor = self._fetch(name)
-            except StreamBlobError as error:
-                self.error = error
+                tensor: torch.Tensor = self._context.run(self._fetch, name)
+            except BaseException as error:
+                self._error = error
                 raise
             return tensor
+
+    def raise_if_failed(self) -> None:
+        """transformers may have caught the first failure, and reworded it."""
+        if self._error:
+            raise self._error from self._error.__cause__
+
+    def finish(self) -> Report | None:
+        """The stream's report, if it was read to its end."""
+        if len(self._seen) == self._count:
+            next(self._blobs, None)
+        report: Report | None = self._blobs.report
+        return report
 
     def _fetch(self, name: str) -> Any:
         if name in self._passed_over:
@@ -60,6 +76,7 @@ class Arrivals:
         while True:
             blob = next(self._blobs)
             self._seen.add(blob.name)
+            self.nbytes += blob.nbytes
             if blob.name == name:
                 return blob.array
             self._passed_over[blob.name] = blob

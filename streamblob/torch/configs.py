@@ -15,12 +15,14 @@ from .. import FormatError, sync
 
 _REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HUB_URL = re.compile(
-    r"hf://(?P<repo>[\w.-]+(?:/[\w.-]+)?)(?:@(?P<revision>refs/\w+/[^/]+|[^/]+))?/?(?P<path>.*)"
+    r"hf://(?:models/)?(?P<repo>[\w.-]+(?:/[\w.-]+)?)(?:@(?P<revision>refs/\w+/[^/]+|[^/]+))?/?(?P<path>.*)"
 )
 _WEIGHTS_FILE = re.compile(r".*\.(sblob|safetensors|bin|pt|pth|ckpt|npz|json)")
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
 # transformers' names for options, and ours.
 _HUB_OPTIONS = {"token": "hf_token", "cache_dir": "hf_cache_dir"}
+# These have done their work once the source is known.
+HUB_ONLY_OPTIONS = (*_HUB_OPTIONS, "local_files_only", "force_download", "proxies", "use_safetensors")
 
 
 class Home(NamedTuple):
@@ -39,10 +41,8 @@ def as_our_source(
     is_name = isinstance(source, str) and _REPO_ID.fullmatch(source) and not _WEIGHTS_FILE.fullmatch(source)
     if is_name and not os.path.exists(source):
         if options.get("local_files_only"):
-            from huggingface_hub import hf_hub_download
-
             where = {"revision": revision, "subfolder": subfolder, "cache_dir": options.get("cache_dir")}
-            return os.path.dirname(hf_hub_download(source, _CONFIG, local_files_only=True, **where)), None
+            return _cached_folder(source, where), None
         source = f"hf://{source}"
     if isinstance(source, str) and (hub := _HUB_URL.fullmatch(source)):
         if revision:
@@ -50,6 +50,25 @@ def as_our_source(
         given = {ours: options[theirs] for theirs, ours in _HUB_OPTIONS.items() if theirs in options}
         storage_options = {**given, **(storage_options or {})}
     return os.path.join(source, subfolder, "") if subfolder else source, storage_options
+
+
+def _cached_folder(repo: str, where: dict[str, Any]) -> str:
+    from huggingface_hub import hf_hub_download
+
+    for name in ("model_index.json", "adapter_config.json"):
+        with suppress(FileNotFoundError):
+            return str(Path(hf_hub_download(repo, name, local_files_only=True, **where)).parent)
+    return str(Path(hf_hub_download(repo, _CONFIG, local_files_only=True, **where)).parent)
+
+
+def is_on_hub(source: Any) -> bool:
+    return isinstance(source, str) and bool(_HUB_URL.fullmatch(source))
+
+
+def public_name(source: Any) -> str:
+    """A path, or a name on the hub. Another URL may hold a secret, and a configuration gets saved."""
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+    return hub["repo"] if (hub := _HUB_URL.fullmatch(name)) else "" if "://" in name else name
 
 
 @contextmanager

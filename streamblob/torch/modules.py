@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import replace
-from functools import partial
+from contextlib import ExitStack
 from typing import Any, Literal
 
 import torch
@@ -14,8 +13,11 @@ from torch.utils._pytree import tree_leaves
 
 from .. import MismatchError, Report, StreamBlobError, Tuning, sync
 from ..errors import some_of
+from .conversions import as_the_model_has_it
 from .rehearsal import Rehearsal
 from .slots import Slot, install, memory_for, slots_of, tie_of
+from .states import LoadedState, State, StoredState
+from .tally import Tally
 
 _CASTABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _SHOWN = 8
@@ -38,8 +40,10 @@ def load_module(
 
     Each keeps its dtype, layout, ties and `requires_grad`; a DTensor gets this rank's share. Load hooks
     and `set_extra_state` work as in `load_state_dict`, but pre-hooks run twice: first in a dry run.
+    A transformers model takes the names and shapes that its `from_pretrained` does.
 
     Args:
+        source: as for `streamblob.load`, or the result of `load`.
         strict: if false, missing and unexpected names are listed in the report, not refused.
         prefix: load only the names that begin so, less that beginning: `"model."` for
             `{"model": state_dict, ...}`, `"module."` for what DistributedDataParallel saved.
@@ -53,79 +57,63 @@ def load_module(
         raise TypeError(f"load_module takes a module and then a source, not a {type(module).__name__} first")
     prefix = prefix.removesuffix(".") + "." if prefix else ""
     place = None if device is None else torch.device(device)
-    with sync.open(source, verify=verify, format=format, storage_options=storage_options) as checkpoint:
-        read = partial(checkpoint.load, framework="torch", verify=verify, tuning=tuning)
-        rehearsal = Rehearsal(checkpoint.tensors, lambda name: read(select=[name])[name])
-        outline = read(select=[])
-        outline.update(rehearsal.stand_ins)
-        state, versions = _state_dict_in(outline.tree(), prefix)
-        rehearsal.run(module, state, versions)
-        slots = list(slots_of(module))
-        filled = {tie_of(destination) for destination, _ in rehearsal.copies}
-        if problems := _problems(module, slots, filled, rehearsal, strict):
-            raise MismatchError(
-                f"{type(module).__name__} does not fit {some_of(checkpoint.files, 1)}, so nothing was"
-                f" written: {'; '.join(problems)}{_advice(rehearsal, state, prefix)}"
-            )
+    tally, options = Tally(progress), {"verify": verify, "tuning": tuning}
+    with ExitStack() as stack:
+        saved: State
+        if isinstance(source, Mapping):
+            saved = LoadedState(source, prefix, options, tally)
+        else:
+            opened = sync.open(source, verify=verify, format=format, storage_options=storage_options)
+            saved = StoredState(stack.enter_context(opened), prefix, options, tally)
+        return _fill(module, as_the_model_has_it(saved, module), strict, prefix, place, tally)
 
-        direct = _direct_copies(rehearsal, slots)
-        skipped = set(rehearsal.unexpected)
-        used = tree_leaves([value for key, value in state.items() if key not in skipped])
-        needed = {*map(rehearsal.name_of, used), *rehearsal.computed_with}
-        values = read(select=[name for name in checkpoint.tensors if name in needed and name not in direct])
 
-        on_meta = {tie_of(slot.tensor): slot.tensor for slot in slots if slot.tensor.is_meta}
-        memories = {tie: memory_for(tensor, place) for tie, tensor in on_meta.items() if tie in filled}
-        targets = {name: memories.get(tie_of(tensor), tensor) for name, tensor in direct.items()}
-        for tie in memories.keys() - map(tie_of, direct.values()):
-            # A module may keep "what it had" for a key that is absent, as BatchNorm does its counter.
-            memories[tie].zero_()
-        try:
-            report = checkpoint.load_into(
-                targets, select=list(targets), verify=verify, tuning=tuning, progress=progress
-            )
-        except StreamBlobError as error:
-            error.untrusted = tuple(name for name in error.untrusted if not direct[name].is_meta)
-            raise
+def _fill(
+    module: nn.Module, saved: State, strict: bool, prefix: str, place: torch.device | None, tally: Tally
+) -> Report:
+    rehearsal = Rehearsal(saved.tensors, lambda name: saved.read([name])[name])
+    state, versions = saved.filled(rehearsal.stand_ins)
+    rehearsal.run(module, state, versions)
+    rehearsal.missing[:] = [name for name in rehearsal.missing if name not in saved.may_lack]
+    slots = list(slots_of(module))
+    filled = {tie_of(destination) for destination, _ in rehearsal.copies}
+    if problems := _problems(module, slots, filled, rehearsal, strict):
+        raise MismatchError(
+            f"{type(module).__name__} does not fit {saved.name}, so nothing was"
+            f" written: {'; '.join(problems)}{_advice(rehearsal, state, prefix)}"
+        )
+
+    direct = _direct_copies(rehearsal, slots)
+    skipped = set(rehearsal.unexpected)
+    used = tree_leaves([value for key, value in state.items() if key not in skipped])
+    needed = {*map(rehearsal.name_of, used), *rehearsal.computed_with}
+    indirect = [name for name in saved.tensors if name in needed and name not in direct]
+    values = saved.read(indirect)
+
+    on_meta = {tie_of(slot.tensor): slot.tensor for slot in slots if slot.tensor.is_meta}
+    memories = {tie: memory_for(tensor, place) for tie, tensor in on_meta.items() if tie in filled}
+    targets = {name: memories.get(tie_of(tensor), tensor) for name, tensor in direct.items()}
+    for tie in memories.keys() - map(tie_of, direct.values()):
+        # A module may keep "what it had" for a key that is absent, as BatchNorm does its counter.
+        memories[tie].zero_()
+    try:
+        saved.read_into(targets)
+    except StreamBlobError as error:
+        error.untrusted = tuple(name for name in error.untrusted if not direct[name].is_meta)
+        raise
 
     install(slots, memories)
     # The real run. Copying a tensor onto itself costs nothing, so it does only what is left: hooks,
     # extra state and computed values.
-    values.update({**rehearsal.stand_ins, **values, **targets})
-    state, _ = _state_dict_in(values.tree(), prefix)
+    state, _ = saved.filled({**rehearsal.stand_ins, **values, **targets})
     state._metadata = versions  # type: ignore[attr-defined]
     result = nn.Module.load_state_dict(module, state, strict=False)
     tied = {slot.name for slot in slots if tie_of(slot.tensor) in filled}
-    absent = [*result.missing_keys, *(slot.name for slot in slots if slot.tensor.is_meta)]
-    unverified = tuple(dict.fromkeys(report.unverified + values.report.unverified))
-    return replace(
-        report,
-        verified=report.verified and not unverified,
-        unverified=unverified,
-        bytes_read=report.bytes_read + values.report.bytes_read,
-        bytes_delivered=report.bytes_delivered + values.report.bytes_delivered,
-        missing=tuple(name for name in dict.fromkeys(absent) if name not in tied),
-        unexpected=tuple(result.unexpected_keys),
+    lacking = [name for name in result.missing_keys if name not in saved.may_lack]
+    absent = [*lacking, *(slot.name for slot in slots if slot.tensor.is_meta)]
+    return tally.report(
+        missing=[name for name in absent if name not in tied], unexpected=result.unexpected_keys
     )
-
-
-def _state_dict_in(tree: Any, prefix: str) -> tuple[OrderedDict[str, Any], dict[str, Any]]:
-    """The flat state dict under a prefix, and the versions of the modules that saved it."""
-    state: OrderedDict[str, Any] = OrderedDict()
-    versions = {}
-
-    def add(node: Any, path: str) -> None:
-        if isinstance(node, Mapping) and not path.endswith("_extra_state."):
-            for name, version in getattr(node, "_metadata", {}).items():
-                if (owner := f"{path}{name}." if name else path).startswith(prefix):
-                    versions[owner[len(prefix) : -1]] = {**version, "assign_to_params_buffers": False}
-            for key, child in node.items():
-                add(child, f"{path}{key}.")
-        elif path.startswith(prefix):
-            state[path[len(prefix) : -1]] = node
-
-    add(tree, "")
-    return state, versions
 
 
 def _direct_copies(rehearsal: Rehearsal, slots: list[Slot]) -> dict[str, Tensor]:

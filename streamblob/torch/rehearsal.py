@@ -27,6 +27,10 @@ _NEED_NO_DATA = {
 }
 
 
+def stand_in_for(info: TensorInfo) -> Tensor:
+    return torch.empty(info.shape, dtype=getattr(torch, info.dtype), device="meta")
+
+
 class Rehearsal(TorchFunctionMode):
     """Runs a module's loading code, and reads a tensor only if that code computes with it.
 
@@ -38,10 +42,7 @@ class Rehearsal(TorchFunctionMode):
 
     def __init__(self, tensors: Mapping[str, TensorInfo], read: Callable[[str], Tensor]) -> None:
         super().__init__()
-        self.stand_ins = {
-            name: torch.empty(info.shape, dtype=getattr(torch, info.dtype), device="meta")
-            for name, info in tensors.items()
-        }
+        self.stand_ins = {name: stand_in_for(info) for name, info in tensors.items()}
         self.copies: list[tuple[Tensor, str | None]] = []
         self.computed_with: set[str] = set()
         self.missing: list[str] = []

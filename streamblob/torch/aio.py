@@ -1,0 +1,49 @@
+"""`from_pretrained` and `load_module` for trio and asyncio. A cancel returns once nothing is running."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from .._api.threaded import run_cancellably
+from . import modules, pretrained
+
+__all__ = ["from_pretrained", "load_module"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _awaited(call: Callable[P, T], lock: threading.Lock | None = None) -> Callable[P, Coroutine[Any, Any, T]]:
+    @functools.wraps(call)
+    async def twin(*args: P.args, **options: P.kwargs) -> T:
+        # torch keeps these for each thread.
+        device, is_inferring = torch.get_default_device(), torch.is_inference_mode_enabled()
+        stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+
+        def work(progress: Any) -> T:
+            with ExitStack() as stack:
+                if device.type != "cpu":
+                    stack.enter_context(device)
+                if stream:
+                    stack.enter_context(torch.cuda.device(stream.device))
+                    stack.enter_context(torch.cuda.stream(stream))
+                stack.enter_context(torch.inference_mode(is_inferring))
+                options["progress"] = progress
+                return call(*args, **options)
+
+        given: Any = options.get("progress")
+        return await run_cancellably(work, given, lock)
+
+    twin.__module__ = __name__
+    return twin
+
+
+# The libraries change torch's default dtype and initialisers while they build, so builds take turns.
+from_pretrained = _awaited(pretrained.from_pretrained, threading.Lock())
+load_module = _awaited(modules.load_module)

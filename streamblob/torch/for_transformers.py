@@ -1,0 +1,248 @@
+"""transformers builds, renames, fuses and ties while the tensors arrive."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from .. import DeviceError, FormatError, Report, TensorInfo, Tuning, sync
+from .arrivals import Arrivals, Arriving, in_asking_order
+from .configs import Home, as_our_source, home_of, is_on_hub, read_config, read_generation_config
+from .handover import overridden, texts_in
+from .request import Request
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+# A process's first model takes seconds to import and build, in which this much can be read.
+_WHILE_BUILDING = Tuning(read_ahead=2 << 30)
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
+Loaded = tuple[Any, dict[str, Any]]
+
+
+def is_supported() -> bool:
+    """Earlier releases take no state dict whose tensors come later, and convert weights in other ways."""
+    import transformers
+
+    return int(transformers.__version__.partition(".")[0]) >= 5
+
+
+def model(model_class: Any, request: Request, options: dict[str, Any]) -> Loaded:
+    import transformers
+
+    if not is_supported():
+        raise DeviceError(
+            "from_pretrained needs transformers 5 or later, and this is transformers"
+            f" {transformers.__version__}. Upgrade it, or build the model and fill it with load_module"
+        )
+    options = dict(options)
+    adapter_name = options.pop("adapter_name", "default")
+    with request.open() as checkpoint:
+        if (adapter := _adapter_config(checkpoint)) is None:
+            return _base_model(model_class, checkpoint, request, options)
+        # transformers takes the base from beside the adapter only in a folder on this machine.
+        if is_beside := not _is_adapter(checkpoint.files[0]) and not is_on_hub(request.source):
+            built, _ = _base_model(model_class, checkpoint, request, options)
+    if not is_beside:
+        built = named_base(model_class, adapter, request, options)
+    request = replace(request, prefix="", variant=None, format=None)
+    return built, _add_adapter(built, adapter, adapter_name, request, options)
+
+
+def _is_adapter(file: str) -> bool:
+    return os.path.basename(file) in _ADAPTER_FILES
+
+
+def _adapter_config(checkpoint: sync.Checkpoint) -> dict[str, Any] | None:
+    if not any(map(_is_adapter, checkpoint.files + checkpoint.passed_over)):
+        return None
+    try:
+        config = parse_config(checkpoint.read_beside(ADAPTER_CONFIG), ADAPTER_CONFIG)
+    except FileNotFoundError:
+        return None
+    if find_spec("peft"):
+        return config
+    if _is_adapter(checkpoint.files[0]):
+        raise DeviceError(f"{checkpoint.files[0]} is an adapter, which needs PEFT: pip install peft")
+    warnings.warn("the adapter beside these weights is left out, because PEFT is not installed", stacklevel=5)
+    return None
+
+
+def parse_config(data: bytes, name: str) -> dict[str, Any]:
+    try:
+        config = json.loads(data)
+    except ValueError as error:
+        raise FormatError(f"{name}: not valid JSON: {error}") from error
+    if not isinstance(config, dict):
+        raise FormatError(f"{name}: not a JSON object")
+    return config
+
+
+def named_base(
+    model_class: Any, adapter: Mapping[str, Any], request: Request, options: dict[str, Any]
+) -> Any:
+    """The model that an adapter was trained on. As in PEFT, it is a local folder or a name on the hub."""
+    name = adapter.get("base_model_name_or_path")
+    if not name or not isinstance(name, str) or "://" in name:
+        raise FormatError(
+            f"{ADAPTER_CONFIG} gives {name!r} as its base, which is no folder or name on the hub."
+            " Load the base, and then call from_pretrained(PeftModel, adapter, model=base)"
+        )
+    options = {**options, "revision": adapter.get("revision")}
+    # The adapter's keys are not for wherever its file points.
+    for_hub = {key: value for key, value in (request.storage_options or {}).items() if key.startswith("hf_")}
+    source, storage_options = as_our_source(name, for_hub, options)
+    base = replace(request, source=source, storage_options=storage_options, format=None)
+    with base.open() as checkpoint:
+        return _base_model(model_class, checkpoint, base, options)[0]
+
+
+def _add_adapter(
+    built: Any, config: dict[str, Any], name: str, request: Request, options: Mapping[str, Any]
+) -> dict[str, Any]:
+    from peft import PeftConfig
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    with request.open("peft") as checkpoint:
+        tensors = request.load(checkpoint)
+    info: dict[str, Any] = built.load_adapter(
+        adapter_name=name,
+        peft_config=PeftConfig.from_peft_type(**config),
+        adapter_state_dict=tensors,
+        weight_mapping=get_model_conversion_mapping(built, options.get("key_mapping")),
+        ignore_mismatched_sizes=True,
+    ).to_dict()
+    request.judge(built, checkpoint.files, info, bool(options.get("ignore_mismatched_sizes")))
+    return info
+
+
+def _base_model(
+    model_class: Any, checkpoint: sync.Checkpoint, request: Request, options: dict[str, Any]
+) -> Loaded:
+    if request.device.type != "cpu":
+        options = {"device_map": request.device, **options}
+    tensors = request.tensors_in(checkpoint)
+    with ExitStack() as stack:
+        # Reading starts here, and goes on while the model is built.
+        arrivals = _arrivals(checkpoint, tensors, request, options, stack)
+        state: dict[str, Any] = {key: Arriving(info, arrivals) for key, info in tensors.items()}
+        home = stack.enter_context(home_of(checkpoint, request.source, request.storage_options))
+        config, unused = read_config(model_class, home, options)
+        state |= _extra_tensors(config, checkpoint, request)
+        try:
+            with _torchao_told(config, checkpoint.metadata):
+                built, info = _build(model_class, config, state, request.dtype, unused, options)
+        finally:
+            arrivals.raise_if_failed()
+        if home and built.can_generate() and not options.get("generation_config"):
+            built.generation_config = read_generation_config(home, options)
+        request.tally.add(arrivals.finish() or _report_so_far(checkpoint, request, arrivals.nbytes))
+    request.tally.note_used(checkpoint.files)
+    request.judge(built, checkpoint.files, info, bool(options.get("ignore_mismatched_sizes")))
+    built.name_or_path = built.config.name_or_path = _name_of(home)
+    return built, info
+
+
+def _name_of(home: Home | None) -> str:
+    return home.path if home and not home.is_temporary else ""
+
+
+def _arrivals(
+    checkpoint: sync.Checkpoint,
+    tensors: Mapping[str, TensorInfo],
+    request: Request,
+    options: Mapping[str, Any],
+    stack: ExitStack,
+) -> Arrivals:
+    reading = request.reading
+    if request.tuning is None and not _may_shrink(tensors, request.dtype, options):
+        reading["tuning"] = _WHILE_BUILDING
+    names = [tensors[key].name for key in in_asking_order(tensors)]
+    stream = checkpoint.stream(select=names, progress=request.tally.next_progress(), **reading)
+    return Arrivals(
+        stack.enter_context(stream),
+        len(names),
+        lambda name: checkpoint.load(select=[name], **reading)[name],
+        (request.tuning or Tuning()).read_ahead,
+    )
+
+
+def _report_so_far(checkpoint: sync.Checkpoint, request: Request, nbytes: int) -> Report:
+    """For a stream whose last tensors the model had no use for."""
+    unverified = checkpoint.files if request.verify == "off" else checkpoint.unverified
+    return Report(
+        verified=not unverified,
+        unverified=unverified,
+        bytes_read=nbytes,
+        bytes_delivered=nbytes,
+        passed_over=checkpoint.passed_over,
+    )
+
+
+def _extra_tensors(config: Any, checkpoint: sync.Checkpoint, request: Request) -> dict[str, Any]:
+    """Some classes keep a head in a file of its own."""
+    tensors: dict[str, Any] = {}
+    for name in getattr(type(config), "extra_files", ()):
+        if name in map(os.path.basename, checkpoint.passed_over):
+            extra = replace(request.inside(name), prefix="", format=None)
+            with extra.open() as opened:
+                tensors |= extra.load(opened)
+    return tensors
+
+
+def _torchao_told(config: Any, metadata: Mapping[str, Any]) -> AbstractContextManager[object]:
+    """Its quantizer reads how to rebuild its tensors from the files' headers, and is given no files."""
+    stated = getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(decoder=True), "quantization_config", None
+    )
+    method = stated.get("quant_method") if isinstance(stated, dict) else getattr(stated, "quant_method", None)
+    if method != "torchao":
+        return nullcontext()
+    from transformers.quantizers.quantizer_torchao import TorchAoHfQuantizer
+
+    return overridden(TorchAoHfQuantizer, "metadata", texts_in(metadata))
+
+
+def _may_shrink(tensors: Mapping[str, TensorInfo], dtype: Any, options: Mapping[str, Any]) -> bool:
+    """Whether the model may need less memory than its weights as they are stored."""
+    if options.get("quantization_config") or not tensors:
+        return True
+    wanted = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    largest = max(tensors.values(), key=lambda info: info.nbytes)
+    return wanted is not None and getattr(wanted, "itemsize", 0) < largest.element_size
+
+
+def _build(
+    model_class: Any,
+    config: Any,
+    state: dict[str, Any],
+    dtype: Any,
+    unused: dict[str, Any],
+    options: Mapping[str, Any],
+) -> Loaded:
+    if not issubclass(model_class, torch.nn.Module):
+        model_class, config = _behind(model_class, config, options.get("trust_remote_code"))
+    # Misshapen weights are refused by the caller, in one message with the missing ones.
+    unused |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "dtype": dtype}
+    loaded: Loaded = model_class.from_pretrained(None, config=config, state_dict=state, **unused)
+    return loaded
+
+
+def _behind(auto_class: Any, config: Any, trust_remote_code: bool | None) -> tuple[Any, Any]:
+    """The class that an Auto class picks, and its configuration. Auto classes take no state dict."""
+    usual = auto_class._model_mapping.get(type(config), None)
+    if getattr(usual, "config_class", None) is type(config) and not hasattr(config, "auto_map"):
+        return usual, config
+    # A choice of several classes, one part of a composite model, or a repository's own code.
+    with torch.device("meta"):
+        model = auto_class.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+    return type(model), config if type(model.config) is type(config) else config.get_text_config()

@@ -1,0 +1,104 @@
+"""The options of `from_pretrained` that mean the same whichever library builds the model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+from urllib.parse import quote
+
+import torch
+
+from .. import MismatchError, Report, TensorInfo, Tuning, sync
+from ..errors import some_of
+from .tally import Tally
+
+
+@dataclass(frozen=True)
+class Request:
+    source: Any
+    storage_options: Mapping[str, Any] | None
+    format: str | None
+    verify: Literal["auto", "require", "off"]
+    tuning: Tuning | None
+    device: torch.device
+    dtype: Any
+    missing: Literal["error", "ignore"]
+    prefix: str
+    variant: str | None
+    tally: Tally
+
+    def open(self, owner: Literal["diffusers", "peft"] | None = None) -> sync.Checkpoint:
+        return sync.open(
+            self.source,
+            verify=self.verify,
+            format=self.format,
+            storage_options=self.storage_options,
+            owner=owner,
+            variant=self.variant,
+        )
+
+    def inside(self, name: str) -> Request:
+        """For a file in the source's folder or, with a final slash, a subfolder."""
+        source = os.fspath(self.source)
+        if not source.lower().startswith(("http://", "https://")):
+            return replace(self, source=os.path.join(source, name))
+        folder, mark, query = source.partition("?")
+        return replace(self, source=os.path.join(folder, quote(name)) + mark + query)
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """Options for a checkpoint's `load` and `stream`."""
+        device = self.device if self.device.type == "cuda" else "cpu"
+        return {"framework": "torch", "verify": self.verify, "tuning": self.tuning, "device": device}
+
+    def tensors_in(self, checkpoint: sync.Checkpoint) -> dict[str, TensorInfo]:
+        """Those under the prefix, by the names that the model knows."""
+        tensors = {
+            name.removeprefix(self.prefix): info
+            for name, info in checkpoint.tensors.items()
+            if name.startswith(self.prefix)
+        }
+        if self.prefix and not tensors:
+            raise MismatchError(
+                f"no name in {some_of(checkpoint.files, 1)} begins with {self.prefix!r}:"
+                f" it has {some_of(checkpoint.tensors, 3)}"
+            )
+        return tensors
+
+    def load(self, checkpoint: sync.Checkpoint, dtype: torch.dtype | None = None) -> dict[str, Any]:
+        names = {key: info.name for key, info in self.tensors_in(checkpoint).items()}
+        progress = self.tally.next_progress()
+        weights = checkpoint.load(select=names, dtype=dtype, progress=progress, **self.reading)
+        self.tally.add(weights.report)
+        self.tally.note_used(checkpoint.files)
+        return dict(weights)
+
+    def judge(self, model: Any, files: tuple[str, ...], info: Mapping[str, Any], any_shape: bool) -> None:
+        """Refuse weights that are missing or misshapen, going by the library's own `info` on its load."""
+        missing, mismatched = sorted(info["missing_keys"]), info["mismatched_keys"]
+        problems = []
+        if missing and self.missing == "error":
+            problems.append(
+                f"missing from the checkpoint: {some_of(missing)}"
+                f' (missing="ignore" leaves them freshly initialised){self._advice(missing, info)}'
+            )
+        if mismatched and not any_shape:
+            name, stored, wanted = min(mismatched)
+            more = f", and {count} more do not fit" if (count := len(mismatched) - 1) else ""
+            problems.append(
+                f"{name!r} has shape {tuple(wanted)} and the checkpoint's is {tuple(stored)}{more}"
+            )
+        if problems:
+            raise MismatchError(
+                f"{type(model).__name__} does not fit {some_of(files, 1)}: {'; '.join(problems)}"
+            )
+        unexpected = tuple(sorted(info["unexpected_keys"]))
+        self.tally.add(Report(verified=True, missing=tuple(missing), unexpected=unexpected))
+
+    def _advice(self, missing: list[str], info: Mapping[str, Any]) -> str:
+        for key in sorted(info["unexpected_keys"]):
+            if key.endswith(f".{missing[-1]}"):
+                return f". It has {key!r}: pass prefix={self.prefix + key.removesuffix(missing[-1])!r}"
+        return ""

@@ -1,0 +1,138 @@
+"""A state dict that `load_module` can look at before it reads: from a checkpoint, or from loaded tensors."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from .. import Report, TensorInfo, Weights, sync
+from ..errors import some_of
+from .tally import Tally
+
+Versions = dict[str, Any]
+
+
+class State(ABC):
+    """Attributes:
+    tensors: by the source's own names.
+    may_lack: keys of the module that are not missing if they are absent.
+    is_pretrained: whether transformers saved it, so that even a name which the model has may need converting.
+    """
+
+    name: str
+    tensors: Mapping[str, TensorInfo]
+    may_lack: Collection[str] = ()
+    is_pretrained = False
+
+    @abstractmethod
+    def filled(self, values: Mapping[str, Tensor]) -> tuple[OrderedDict[str, Any], Versions]:
+        """The flat state dict with these for its tensors, and the versions of the modules that saved it."""
+
+    @abstractmethod
+    def read(self, names: list[str]) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def read_into(self, targets: dict[str, Tensor]) -> None: ...
+
+
+class StoredState(State):
+    def __init__(
+        self, checkpoint: sync.Checkpoint, prefix: str, options: dict[str, Any], tally: Tally
+    ) -> None:
+        self.name = some_of(checkpoint.files, 1)
+        self.tensors = checkpoint.tensors
+        self.is_pretrained = not prefix and checkpoint.metadata.get("format") == "pt"
+        self._checkpoint, self._prefix, self._options, self._tally = checkpoint, prefix, options, tally
+        self._outline = checkpoint.load(select=[], framework="torch", **options)
+
+    def filled(self, values: Mapping[str, Tensor]) -> tuple[OrderedDict[str, Any], Versions]:
+        self._outline.update(values)
+        return _state_dict_in(self._outline.tree(), self._prefix, lambda leaf: leaf)
+
+    def read(self, names: list[str]) -> dict[str, Tensor]:
+        progress = self._tally.next_progress() if names else None
+        weights = self._checkpoint.load(select=names, framework="torch", progress=progress, **self._options)
+        self._tally.add(weights.report)
+        return weights
+
+    def read_into(self, targets: dict[str, Tensor]) -> None:
+        progress = self._tally.next_progress()
+        self._tally.add(
+            self._checkpoint.load_into(targets, select=list(targets), progress=progress, **self._options)
+        )
+
+
+class LoadedState(State):
+    """The result of `load`, in any framework, or any other nesting of tensors."""
+
+    name = "the tensors given"
+
+    def __init__(self, values: Mapping[str, Any], prefix: str, options: dict[str, Any], tally: Tally) -> None:
+        self._prefix, self._options, self._tally = prefix, options, tally
+        self._tree = values.tree() if isinstance(values, Weights) else values
+        self._report = values.report if isinstance(values, Weights) else Report(verified=False)
+        self.is_pretrained = (
+            not prefix and isinstance(values, Weights) and values.metadata.get("format") == "pt"
+        )
+        self._arrays: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+        for key, value in _state_dict_in(self._tree, "", lambda leaf: leaf)[0].items():
+            tree_map(lambda leaf, key=key: self._note(key, leaf), value)
+        self.tensors = {
+            name: TensorInfo(name, str(array.dtype).removeprefix("torch."), tuple(array.shape))
+            for name, array in self._arrays.items()
+        }
+
+    def _note(self, key: str, leaf: Any) -> None:
+        if hasattr(leaf, "__dlpack__") and id(leaf) not in self._names:
+            name = f"{key}.{len(self._arrays)}" if key in self._arrays else key
+            self._names[id(leaf)], self._arrays[name] = name, leaf
+
+    def filled(self, values: Mapping[str, Tensor]) -> tuple[OrderedDict[str, Any], Versions]:
+        def swapped(leaf: Any) -> Any:
+            return values[self._names[id(leaf)]] if id(leaf) in self._names else leaf
+
+        return _state_dict_in(self._tree, self._prefix, lambda value: tree_map(swapped, value))
+
+    def read(self, names: list[str]) -> dict[str, Tensor]:
+        # Copies, because a module may keep or change what it is given.
+        infos = (self.tensors[name] for name in names)
+        copies = {
+            info.name: torch.empty(info.shape, dtype=getattr(torch, info.dtype), device="cpu")
+            for info in infos
+        }
+        if copies:
+            self.read_into(copies)
+        return copies
+
+    def read_into(self, targets: dict[str, Tensor]) -> None:
+        source = Weights(((name, self._arrays[name]) for name in targets), self._report, {})
+        self._tally.add(
+            sync.load_into(source, targets, progress=self._tally.next_progress(), **self._options)
+        )
+
+
+def _state_dict_in(
+    tree: Any, prefix: str, value_of: Callable[[Any], Any]
+) -> tuple[OrderedDict[str, Any], Versions]:
+    state: OrderedDict[str, Any] = OrderedDict()
+    versions = {}
+
+    def add(node: Any, path: str) -> None:
+        if isinstance(node, Mapping) and not path.endswith("_extra_state."):
+            for name, version in getattr(node, "_metadata", {}).items():
+                if (owner := f"{path}{name}." if name else path).startswith(prefix):
+                    versions[owner[len(prefix) : -1]] = {**version, "assign_to_params_buffers": False}
+            for key, child in node.items():
+                add(child, f"{path}{key}.")
+        elif path.startswith(prefix):
+            state[path[len(prefix) : -1]] = value_of(node)
+
+    add(tree, "")
+    return state, versions

@@ -1,0 +1,216 @@
+"""`from_pretrained` gives what torchao, PEFT and diffusers give."""
+
+import json
+import shutil
+
+import diffusers
+import peft
+import pytest
+import torch
+import transformers as hf
+
+import streamblob as sb
+from streamblob.torch import from_pretrained
+from tests.adapters.test_pretrained import TOKENS, llama
+from tests.support import assert_same, flip_bit, offset_of
+
+pytestmark = pytest.mark.slow
+
+Auto = hf.AutoModelForCausalLM
+ADAPTER = "adapter_model.safetensors"
+
+
+def assert_same_logits(actual, expected):
+    assert type(actual) is type(expected) and actual.training == expected.training
+    assert torch.equal(actual(TOKENS).logits, expected(TOKENS).logits)
+
+
+def damage(file):
+    sb.sync.seal(file)
+    flip_bit(file, offset_of(file, max(sb.sync.load(file).values(), key=lambda array: array.std())))
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "3kB"])
+def test_a_checkpoint_quantized_by_torchao(tmp_path, shard_size):
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    llama().save_pretrained(tmp_path / "m")
+    options = {"quantization_config": hf.TorchAoConfig(Int8WeightOnlyConfig(version=2))}
+    quantized = Auto.from_pretrained(tmp_path / "m", **options)
+    assert_same_logits(from_pretrained(Auto, tmp_path / "m", **options), quantized)
+    quantized.save_pretrained(tmp_path / "q", max_shard_size=shard_size)
+    sb.sync.convert(tmp_path / "q", f"{tmp_path}/ours/", format="sblob")
+    for folder in ("q", "ours"):
+        assert_same_logits(from_pretrained(Auto, tmp_path / folder), Auto.from_pretrained(tmp_path / "q"))
+
+
+@pytest.fixture
+def lora(tmp_path):
+    llama().save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules=["q_proj"], modules_to_save=["lm_head"], init_lora_weights=False
+    )
+    model = peft.get_peft_model(Auto.from_pretrained(tmp_path / "base"), config)
+    model.lm_head.modules_to_save["default"].weight.data.normal_()
+    model.save_pretrained(tmp_path / "adapter")
+    return tmp_path / "adapter"
+
+
+@pytest.mark.parametrize("place", ["apart", "beside", "converted", "served"])
+def test_transformers_applies_an_adapter(lora, tmp_path, served, place):
+    source = lora
+    if place != "apart":
+        shutil.copytree(tmp_path / "base", lora, dirs_exist_ok=True)
+    expected = Auto.from_pretrained(lora)
+    if place == "converted":
+        sb.sync.convert(lora, source := tmp_path / "out")
+        assert_same_logits(Auto.from_pretrained(source), expected)
+    model = from_pretrained(Auto, f"{served}/adapter/" if place == "served" else source)
+    assert_same_logits(model, expected)
+    assert_same(model.state_dict(), expected.state_dict())
+    report = model.streamblob_report
+    assert not report.passed_over and len(report.unverified) == (0 if place == "converted" else 2)
+
+
+def test_pefts_own_classes(lora, tmp_path):
+    expected = peft.AutoPeftModelForCausalLM.from_pretrained(lora)
+    assert_same_logits(from_pretrained(peft.AutoPeftModelForCausalLM, lora), expected)
+    sb.sync.convert(lora, tmp_path / "out")
+    base = Auto.from_pretrained(tmp_path / "base")
+    model = from_pretrained(peft.PeftModel, tmp_path / "out", model=base, verify="require", is_trainable=True)
+    assert_same_logits(model.eval(), expected)
+    assert any(parameter.requires_grad for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("model_class", [Auto, peft.AutoPeftModelForCausalLM])
+def test_an_adapter_that_is_incomplete_or_damaged(lora, model_class):
+    sb.sync.convert(lora / ADAPTER, lora / ADAPTER, select=lambda name: "1.self_attn" not in name)
+    with pytest.raises(sb.MismatchError, match=r"missing.*layers\.1"):
+        from_pretrained(model_class, lora)
+    damage(lora / ADAPTER)
+    with pytest.raises(sb.ChecksumError):
+        from_pretrained(model_class, lora)
+
+
+def test_an_adapter_cannot_send_us_to_a_url(lora, served):
+    config = json.loads((lora / "adapter_config.json").read_text())
+    config["base_model_name_or_path"] = f"{served}/base/"
+    (lora / "adapter_config.json").write_text(json.dumps(config))
+    with pytest.raises(sb.FormatError, match="no folder or name on the hub"):
+        from_pretrained(Auto, lora)
+
+
+def unet():
+    blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
+    sizes = {"block_out_channels": [8], "norm_num_groups": 4, "cross_attention_dim": 8, "sample_size": 8}
+    return diffusers.UNet2DConditionModel(layers_per_block=1, attention_head_dim=2, **blocks, **sizes)
+
+
+def assert_same_module(actual, expected):
+    assert type(actual) is type(expected) and not actual.training
+    assert_same(actual.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("model_class", [diffusers.UNet2DConditionModel, diffusers.AutoModel])
+@pytest.mark.parametrize(
+    ("saving", "loading"),
+    [
+        ({}, {"torch_dtype": torch.bfloat16}),
+        ({"safe_serialization": False}, {}),
+        ({"max_shard_size": "20kB", "variant": "ema"}, {"variant": "ema"}),
+    ],
+)
+def test_a_diffusers_model(tmp_path, model_class, saving, loading):
+    unet().save_pretrained(tmp_path / "unet", **saving)
+    model = from_pretrained(model_class, tmp_path, subfolder="unet", **loading)
+    assert_same_module(model, model_class.from_pretrained(str(tmp_path), subfolder="unet", **loading))
+
+
+def test_a_diffusers_model_that_is_converted_or_incomplete(tmp_path):
+    (saved := unet()).save_pretrained(tmp_path / "unet")
+    for target in (tmp_path / "out", tmp_path / "unet"):
+        sb.sync.convert(tmp_path / "unet", target, max_shard_size="20kB")
+        assert_same_module(type(saved).from_pretrained(target), saved)
+        assert_same_module(from_pretrained(type(saved), target, verify="require"), saved)
+    state = {**saved.state_dict(), "conv_out.bias": torch.ones(1)}
+    del state["conv_in.bias"]
+    sb.sync.save(file := tmp_path / "unet/run.sblob", {"ema": state})
+    with pytest.raises(sb.MismatchError, match=r"'conv_in.bias'.*'conv_out.bias' has shape \(4,\)"):
+        from_pretrained(type(saved), file, prefix="ema")
+    model = from_pretrained(type(saved), file, prefix="ema", missing="ignore", ignore_mismatched_sizes=True)
+    assert not model.conv_in.bias.is_meta and model.streamblob_report.missing == ("conv_in.bias",)
+
+
+def test_a_diffusers_model_quantized_by_torchao(tmp_path):
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    unet().save_pretrained(tmp_path / "m")
+    model_class, config = (
+        diffusers.UNet2DConditionModel,
+        diffusers.TorchAoConfig(Int8WeightOnlyConfig(version=2)),
+    )
+    model_class.from_pretrained(tmp_path / "m", quantization_config=config).save_pretrained(tmp_path / "q")
+    inputs = torch.randn(1, 4, 4, 4).bfloat16(), 1, torch.randn(1, 2, 8).bfloat16()
+    expected = model_class.from_pretrained(tmp_path / "q")(*inputs).sample
+    assert torch.equal(from_pretrained(model_class, tmp_path / "q")(*inputs).sample, expected)
+
+
+@pytest.fixture
+def pipeline(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    words = {"<|startoftext|>": 0, "<|endoftext|>": 1, "a</w>": 2}
+    diffusers.StableDiffusionPipeline(
+        unet=unet(),
+        vae=diffusers.AutoencoderKL(block_out_channels=[8], norm_num_groups=4),
+        text_encoder=hf.CLIPTextModel(
+            hf.CLIPTextConfig(vocab_size=3, bos_token_id=0, eos_token_id=1, **sizes)
+        ),
+        tokenizer=hf.CLIPTokenizer(vocab=words, merges=[], model_max_length=8),
+        scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    ).save_pretrained(tmp_path / "sd")
+    return tmp_path / "sd"
+
+
+def picture(pipeline):
+    return pipeline("a", num_inference_steps=1, output_type="pt", generator=torch.manual_seed(0)).images
+
+
+@pytest.mark.parametrize(
+    "name", ["DiffusionPipeline", "StableDiffusionPipeline", "AutoPipelineForText2Image"]
+)
+def test_a_pipeline(pipeline, served, name):
+    pipeline_class = getattr(diffusers, name)
+    expected = pipeline_class.from_pretrained(pipeline)
+    for source in (pipeline, f"{served}/sd/"):
+        loaded = from_pretrained(pipeline_class, source)
+        assert type(loaded) is type(expected) and torch.equal(picture(loaded), picture(expected))
+        assert len(loaded.streamblob_report.unverified) == 3
+
+
+def test_a_pipelines_variants_dtypes_and_given_models(pipeline):
+    unet().save_pretrained(pipeline / "unet", variant="ema")
+    vae = diffusers.AutoencoderKL(block_out_channels=[8], norm_num_groups=4)
+    options = {
+        "variant": "ema",
+        "vae": vae,
+        "dtype": {"unet": torch.bfloat16, "default": torch.float16},
+    }
+    loaded = from_pretrained(diffusers.DiffusionPipeline, pipeline, **options)
+    expected = diffusers.DiffusionPipeline.from_pretrained(pipeline, **options)
+    assert loaded.vae is vae
+    for name in ("unet", "text_encoder"):
+        assert_same_module(getattr(loaded, name), getattr(expected, name))
+    with pytest.raises(sb.FormatError, match="has the variant 'fp16'"):
+        from_pretrained(diffusers.DiffusionPipeline, pipeline, variant="fp16")
+
+
+def test_every_model_of_a_pipeline_is_checked(pipeline):
+    for name in ("unet", "vae", "text_encoder"):
+        sb.sync.seal(pipeline / name)
+    assert from_pretrained(diffusers.DiffusionPipeline, pipeline, verify="require").streamblob_report.verified
+    damage(pipeline / "text_encoder/model.safetensors")
+    with pytest.raises(sb.ChecksumError, match="text_encoder"):
+        from_pretrained(diffusers.DiffusionPipeline, pipeline)
