@@ -21,6 +21,7 @@ class Report:
         missing: the targets that `load_into` was told to leave alone because the checkpoint lacks them.
         unexpected: the tensors that `load_into` was told to skip because they have no target.
         passed_over: the other files of tensors in the folder that was read, which are not its model.
+        unreadable: the parts of the checkpoint that cannot be read, and were left out.
         step: the step that a series loaded.
     """
 
@@ -34,4 +35,5 @@ class Report:
     missing: tuple[str, ...] = ()
     unexpected: tuple[str, ...] = ()
     passed_over: tuple[str, ...] = ()
+    unreadable: tuple[str, ...] = ()
     step: int | None = None

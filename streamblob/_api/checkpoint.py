@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
@@ -24,7 +25,7 @@ from .jobs import AsyncResource, BlockingResource, Job, Resource, awaited, block
 from .loading import Request, Strictness, fill_from, load_from
 from .sources import Origin, Source, StorageOptions, Stored, Use, Verify
 from .streaming import BlockingStream, Producer, Stream, consumed_by
-from .weights import Weights
+from .weights import Weights, extras_of
 
 
 class _SharedFiles:
@@ -79,6 +80,8 @@ class _Checkpoint(Resource):
         format: the name of the format, as `format=` takes it.
         files: the files that hold the tensors.
         unverified: those among them that have no checksums.
+        unreadable: for each part that cannot be read, the reason.
+        extras: the values that are not tensors, by name.
         passed_over: the other files of tensors in the folder, which are not its model.
     """
 
@@ -87,6 +90,7 @@ class _Checkpoint(Resource):
     format: str
     files: tuple[str, ...]
     unverified: tuple[str, ...]
+    unreadable: Mapping[str, str]
     passed_over: tuple[str, ...]
 
     def __init__(
@@ -94,13 +98,14 @@ class _Checkpoint(Resource):
         source: Source,
         *,
         verify: Verify = "auto",
+        rebuild: bool = False,
         format: str | None = None,
         storage_options: StorageOptions = None,
         owner: Owner | None = None,
         variant: str | None = None,
     ) -> None:
         super().__init__()
-        self._stored = Stored(source, format, storage_options, verify, owner=owner, variant=variant)
+        self._stored = Stored(source, format, storage_options, verify, rebuild=rebuild, owner=owner, variant=variant)
         self._files = _SharedFiles()
         self._opened: Opened | None = None
 
@@ -114,6 +119,11 @@ class _Checkpoint(Resource):
         self.format = files[0].format.name
         self.files = tuple(shard.file.name for shard in catalog.shards)
         self.unverified = tuple(catalog.unverified())
+        self.unreadable = MappingProxyType(catalog.unreadable)
+
+    @cached_property
+    def extras(self) -> dict[str, Any]:
+        return extras_of(self._require_open().catalog.tree, {})
 
     def _require_open(self) -> Opened:
         if self._opened is None:

@@ -19,6 +19,7 @@ from .._save.model_copy import ModelCopy
 from .._save.rewriting import rewrite
 from .._tuning import Tuning
 from .._workers import entered, in_worker
+from . import unreadable
 from .bridge import Progress
 from .jobs import Job
 from .sources import Source, StorageOptions, Stored, Target, Verify
@@ -34,6 +35,7 @@ def convert(
     chunk_size: int | str | None = None,
     max_shard_size: int | str | None = None,
     verify: Verify = "auto",
+    rebuild: bool = False,
     tuning: Tuning | None = None,
     progress: Progress | None = None,
     format: str | None = None,
@@ -48,11 +50,12 @@ def convert(
 
     Args:
         select: as for `load`. With it, only those tensors are written, and no other values.
+        rebuild: as for `load`. A `.sblob` target then gives the real values without being asked.
         metadata: added to the source's.
         format: of the target; `source_format` is the source's.
     """
     meter = Meter()
-    origin = Stored(source, source_format, storage_options, verify)
+    origin = Stored(source, source_format, storage_options, verify, rebuild=rebuild)
     destination = Destination(
         locate(target, storage_options),
         format_name=format,
@@ -66,6 +69,7 @@ def convert(
         await in_worker(destination.settle)
         async with entered(ExitStack()) as resources:
             opened = await origin.open(resources, meter)
+            unreadable.refuse(opened.catalog, unreadable.asked_for(opened.catalog, choice))
             model = await in_worker(ModelCopy, opened.folders if choice is None else (), destination, cast)
             adapter = model.adapter and await origin.open_at(resources, meter, [model.adapter[0]])
             written = await rewrite(

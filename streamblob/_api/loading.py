@@ -20,6 +20,7 @@ from .._tensors.tree import DROP
 from .._tuning import Tuning
 from .._workers import first_error, in_worker
 from ..errors import FormatError, StreamBlobError, some_of
+from . import unreadable
 from .bridge import Progress
 from .in_memory import InMemory
 from .jobs import Job
@@ -49,6 +50,7 @@ class Request:
         return not isinstance(self.choice, dict)
 
     def outputs(self, catalog: Catalog, *, keep_order: bool = False) -> Outputs:
+        unreadable.pass_over(catalog, self.choice)
         wanted = wanted_from(catalog, self.choice)
         if repeated := self.keys and [key for key in wanted.keys if key in self.keys]:
             raise FormatError(f"{catalog.name}: holds {some_of(repeated)} more than once")
@@ -64,6 +66,7 @@ def load(
     select: Select = None,
     dtype: Any = None,
     verify: Verify = "auto",
+    rebuild: bool = False,
     tuning: Tuning | None = None,
     progress: Progress | None = None,
     format: str | None = None,
@@ -79,6 +82,8 @@ def load(
         select: names and `Part`s, a function from name to bool, or a mapping from result key to either.
         dtype: casts float16, bfloat16, float32 and float64 tensors, and leaves the rest.
         verify: `"auto"` checks every checksum there is, `"require"` refuses a file with none.
+        rebuild: for a PyTorch file, make `tree()` give standard types, sparse and quantized tensors and
+            a module's state dict, where it would give a `Placeholder`. No code runs from the file.
         progress: called with the bytes done and in all, on the caller's loop or thread.
 
     Raises:
@@ -89,7 +94,7 @@ def load(
         DeviceError, SourceError, FileNotFoundError: the device or the storage failed.
     """
     request = Request(device, framework, select, dtype, tuning)
-    return load_from(Stored(source, format, storage_options, verify), request, progress)
+    return load_from(Stored(source, format, storage_options, verify, rebuild=rebuild), request, progress)
 
 
 def load_from(origin: Origin, request: Request, progress: Progress | None) -> Job[Weights]:
@@ -178,6 +183,8 @@ def fill_from(
     skipped: dict[str, Any] = {}
 
     async def use(catalog: Catalog) -> None:
+        unreadable.refuse(catalog, targets)
+        unreadable.pass_over(catalog, choice)
         lenient = {"allow_missing": missing == "ignore", "allow_unexpected": unexpected == "ignore"}
         match = await in_worker(lambda: memory.match(catalog, wanted_from(catalog, choice), **lenient))
         skipped.update(missing=match.missing, unexpected=match.unexpected)

@@ -43,6 +43,7 @@ class Origin(ABC):
         self.verify = verify
         self.gpus: set[int] = set()
         self.passed_over: tuple[str, ...] = ()
+        self._unreadable: dict[str, str] = {}
 
     @abstractmethod
     async def use(self, use: Use, meter: Meter, *, piecemeal: bool = False) -> None:
@@ -52,9 +53,11 @@ class Origin(ABC):
         """
 
     def report(self, meter: Meter, *, written: Iterable[str] = ()) -> Report:
-        return replace(meter.report(written=written), passed_over=self.passed_over)
+        report = meter.report(written=written)
+        return replace(report, passed_over=self.passed_over, unreadable=tuple(self._unreadable))
 
     def admitted(self, catalog: Catalog) -> Catalog:
+        self._unreadable |= catalog.unreadable
         if self.verify == "require":
             require_checksums_of(catalog.unverified())
         return catalog.without_checks() if self.verify == "off" else catalog
@@ -84,10 +87,12 @@ class Stored(Origin):
         options: StorageOptions,
         verify: Verify,
         *,
+        rebuild: bool = False,
         owner: Owner | None = None,
         variant: str | None = None,
     ) -> None:
         super().__init__(verify)
+        self._rebuild = rebuild
         self._wanted = Preferences(format_name, owner, variant)
         self._format = registry.by_name(format_name) if format_name else None
         places = source if isinstance(source, list | tuple) else [source]
@@ -107,7 +112,8 @@ class Stored(Origin):
     async def open_at(self, resources: ExitStack, meter: Meter, locations: Sequence[Location]) -> Opened:
         from .rivals import refuse_if_different  # It loads, and loading imports this module.
 
-        opened = await Opener(resources, self._wanted, verify=self.verify != "off").open(locations, meter)
+        opener = Opener(resources, self._wanted, verify=self.verify != "off", rebuild=self._rebuild)
+        opened = await opener.open(locations, meter)
         for rival in opened.rivals:
             await refuse_if_different(opened.catalog, rival)
         self.passed_over += tuple(location.name for location in opened.passed_over)

@@ -84,6 +84,7 @@ def stream(
     select: Select = None,
     dtype: Any = None,
     verify: Verify = "auto",
+    rebuild: bool = False,
     tuning: Tuning | None = None,
     progress: Progress | None = None,
     format: str | None = None,
@@ -96,7 +97,7 @@ def stream(
     of `load`; an error comes from asking for the next tensor, never in the midst of the loop's body.
     """
     request = Request(device, framework, select, dtype, tuning)
-    return Producer(Stored(source, format, storage_options, verify), request, progress)
+    return Producer(Stored(source, format, storage_options, verify, rebuild=rebuild), request, progress)
 
 
 class _Consumer:

@@ -6,16 +6,18 @@ import ast
 import math
 import re
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._manifest import Entry, Fixes, Manifest, Storage, Tile
 from .._tensors.dtypes import ELEMENT_SIZES
 from .._tensors.info import Shape, TensorInfo
-from .._tensors.tree import Placeholder
+from .._tensors.tree import DROP, Placeholder, Ref, UniqueNames
 from .base import MAX_HEADER_BYTES, Format, Input
+from .recoding import recoded
 
 MAGIC = b"\x93NUMPY"
 # NumPy's own limit, which keeps `literal_eval` safe.
@@ -45,9 +47,11 @@ class Array(NamedTuple):
         # Of the ml_dtypes types only this one calls itself a float; the rest are saved as void.
         return "float8_e5m2" if self.descr.endswith("f1") else np.dtype(self.descr).name
 
-    def entry(self, name: str, storage: Storage, offset: int = 0) -> Entry:
-        order = range(len(self.shape))
-        info = TensorInfo(name, self.dtype, self.shape, dim_order=order[::-1] if self.fortran_order else None)
+    def entry(self, name: str, storage: Storage, offset: int = 0, *, inner_dims: int = 0) -> Entry:
+        """The last `inner_dims` are those of a record's field, which are in C's order in any array."""
+        outer = len(self.shape) - inner_dims
+        order = (*reversed(range(outer)), *range(outer, len(self.shape))) if self.fortran_order else None
+        info = TensorInfo(name, self.dtype, self.shape, dim_order=order)
         fixes = Fixes(byteswap=True) if self.descr.startswith(">") and info.element_size > 1 else None
         return Entry(info, (Tile(storage, offset, None, fixes),))
 
@@ -77,8 +81,28 @@ def describe(descr: Any, shape: Any, fortran_order: Any) -> Array | None:
     return array if array.is_text or array.dtype in ELEMENT_SIZES else None
 
 
-def read_header(first_bytes: Callable[[int], bytes], name: str) -> tuple[Array, int]:
-    """The array that a file describes, and where its bytes begin."""
+class Header(NamedTuple):
+    """What a file says of its array. `descr` is a type string, or for a structured array a list of fields."""
+
+    descr: Any
+    shape: Shape
+    fortran_order: bool
+    start: int
+
+    @property
+    def record(self) -> np.dtype[Any]:
+        record: np.dtype[Any] = np.lib.format.descr_to_dtype(self.descr)
+        return record
+
+    @property
+    def size(self) -> int | None:
+        """Of the whole file; None if the array is a pickle."""
+        if array := describe(*self[:3]):
+            return self.start + array.nbytes
+        return None if self.record.hasobject else self.start + math.prod(self.shape) * self.record.itemsize
+
+
+def read_header(first_bytes: Callable[[int], bytes], name: str) -> Header:
     prefix = first_bytes(12)
     if not prefix.startswith(MAGIC):
         raise ValueError(f"{name!r} does not begin as a .npy file does")
@@ -87,35 +111,121 @@ def read_header(first_bytes: Callable[[int], bytes], name: str) -> tuple[Array, 
     start = 10 if prefix[6] == 1 else 12
     length = int.from_bytes(prefix[8:start], "little")
     if length > _MAX_LITERAL_BYTES:
-        raise ValueError(f"{name!r} has a header of {length} bytes, as only structured arrays need")
-    descr, shape, fortran_order = _fields(first_bytes(start + length)[start:].decode("latin1"))
-    if array := describe(descr, shape, fortran_order):
-        return array, start + length
-    if descr == "|O":
-        raise ValueError(f"{name!r} is an object array, which is a pickle and not a tensor")
-    kind = f"has the type {descr!r}" if isinstance(descr, str) else "is a structured array"
-    raise ValueError(f"{name!r} {kind}, which no tensor can hold")
+        raise ValueError(f"{name!r} has a header of {length} bytes, over the limit of {_MAX_LITERAL_BYTES}")
+    literal = first_bytes(start + length)[start:].decode("utf-8" if prefix[6] == 3 else "latin1")
+    return Header(*_fields(literal), start + length)
 
 
 @lru_cache(maxsize=256)
 def _fields(literal: str) -> tuple[Any, Any, Any]:
     try:
         # Python 2 wrote sizes as `3L`.
-        fields = ast.literal_eval(re.sub(r"(?<=\d)L\b", "", literal))
+        fields = ast.literal_eval(re.sub(r"(?<=[( ])(\d+)L(?=[,)])", r"\1", literal))
+        if not describe(fields["descr"], fields["shape"], False):
+            np.lib.format.descr_to_dtype(fields["descr"])
         return fields["descr"], fields["shape"], fields["fortran_order"]
     except (SyntaxError, MemoryError, RecursionError, LookupError, TypeError, ValueError) as error:
         raise ValueError("an array's header is malformed") from error
 
 
+class Arrays:
+    """Gathers the arrays of one file into a manifest."""
+
+    def __init__(self) -> None:
+        self.names = UniqueNames()
+        self.tree: dict[str, Any] = {}
+        self.unreadable: dict[str, str] = {}
+        self._entries: list[Entry] = []
+        self._strings_left = MAX_STRINGS
+
+    def add(self, name: str, header: Header, content: Storage, read: Callable[[], bytes]) -> None:
+        """`content` is the array's file, header and all, and `read` gives its bytes."""
+        if header.size is None:
+            self.unreadable[name] = "is an object array, which is a pickle and not a tensor"
+        elif isinstance(header.descr, str):
+            self._add(self.tree, name, name, header, lambda: _past(content, header.start), read)
+        else:
+            self._add_fields(self.tree, name, name, (), header, content, cache(read))
+
+    def _add_fields(
+        self,
+        parent: dict[str, Any],
+        key: str,
+        name: str,
+        path: tuple[str, ...],
+        header: Header,
+        content: Storage,
+        read: Callable[[], bytes],
+    ) -> None:
+        record = header.record
+        if record.itemsize > max(content.nbytes, _MAX_LITERAL_BYTES):
+            raise ValueError(f"the records of {name!r} are larger than its file")
+
+        def field_of(records: NDArray[Any]) -> NDArray[Any]:
+            return reduce(lambda outer, field: outer[field], path, records)
+
+        sample = field_of(np.zeros(0, record))
+        if sample.dtype.names is not None:
+            fields = parent[key] = {}
+            for field in sample.dtype.names:
+                inner = self.names.claim(f"{name}.{field}" if name else field)
+                self._add_fields(fields, field, inner, (*path, field), header, content, read)
+            return
+        described = Header(sample.dtype.str, header.shape + sample.shape[1:], header.fortran_order, 0)
+        self._add(
+            parent,
+            key,
+            name,
+            described,
+            lambda: (recoded(content, record, field_of, header.start), 0),
+            lambda: field_of(np.frombuffer(read(), record, offset=header.start)).tobytes(),
+            inner_dims=sample.ndim - 1,
+        )
+
+    def _add(
+        self,
+        parent: dict[str, Any],
+        key: str,
+        name: str,
+        header: Header,
+        place: Callable[[], tuple[Storage, int]],
+        read: Callable[[], bytes],
+        inner_dims: int = 0,
+    ) -> None:
+        array = describe(*header[:3])
+        if array is None or (array.is_text and array.fortran_order and inner_dims):
+            self.unreadable[name] = f"has the type {header.descr!r}, which no tensor can hold"
+        elif array.is_text:
+            parent[key] = array.text(read()[header.start :], self._strings_left)
+            self._strings_left -= array.strings if array.strings <= self._strings_left else 0
+        else:
+            self._entries.append(array.entry(name, *place(), inner_dims=inner_dims))
+            parent[key] = Ref(name)
+
+    def manifest(self) -> Manifest:
+        is_flat = all(isinstance(value, Ref) for value in self.tree.values())
+        return Manifest(self._entries, tree=DROP if is_flat else self.tree, unreadable=self.unreadable)
+
+
+def _past(content: Storage, start: int) -> tuple[Storage, int]:
+    return (
+        (Storage.at(content.start + start, content.nbytes - start), 0)
+        if content.is_one_piece
+        else (content, start)
+    )
+
+
 def _parse(source: Input) -> Manifest:
-    name = source.basename.rpartition(".")[0] or source.basename
-    array, start = read_header(lambda count: source.read(0, count), source.basename or "it")
-    source.need(start + array.nbytes)
-    if not array.is_text:
-        return Manifest([array.entry(name, Storage.at(start, array.nbytes))])
-    if array.nbytes > MAX_HEADER_BYTES:
-        raise ValueError(f"{array.nbytes} bytes of strings are over the limit of {MAX_HEADER_BYTES}")
-    return Manifest([], tree={name: array.text(source.read(start, array.nbytes))})
+    def read() -> bytes:
+        if size > MAX_HEADER_BYTES:
+            raise ValueError(f"{size} bytes with strings in them are over the limit of {MAX_HEADER_BYTES}")
+        return source.read(0, size)
+
+    header = read_header(lambda count: source.read(0, count), source.basename or "it")
+    source.need(size := header.size or header.start)
+    arrays = Arrays()
+    arrays.add(source.basename.rpartition(".")[0] or source.basename, header, Storage.at(0, size), read)
+    return arrays.manifest()
 
 
 FORMAT = Format("npy", (".npy",), _parse, lambda head, source: head.startswith(MAGIC))

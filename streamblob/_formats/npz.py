@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
-from .._manifest import Manifest, Storage
-from .._tensors.tree import DROP, Ref, UniqueNames
+from .._manifest import Manifest
 from . import npy
 from .base import Format, Input
 from .ziparchive import END_MAGIC, STORED, Archive, Member, has_member, is_clutter
@@ -19,45 +17,36 @@ def _recognises(head: bytes, source: Input) -> bool:
 
 def _parse(source: Input) -> Manifest:
     archive = Archive(source)
-    names = UniqueNames()
-    tree: dict[str, Any] = {}
-    entries = []
-    strings_left = npy.MAX_STRINGS
+    arrays = npy.Arrays()
     for member in archive.members.values():
         archive.locate(member)
         if is_clutter(member.name):
             continue
-        name = names.claim(member.name.removesuffix(".npy"))
+        name = arrays.names.claim(member.name.removesuffix(".npy"))
         if not member.name.endswith(".npy"):
-            tree[name] = archive.read(member)
+            arrays.tree[name] = archive.read(member)
             continue
-        array, start = _header(archive, member, name)
-        if array.is_text:
-            tree[name] = array.text(archive.read(member)[start:], strings_left)
-            strings_left -= array.strings if array.strings <= strings_left else 0
-            continue
-        if member.method == STORED:
-            entries.append(array.entry(name, Storage.at(archive.locate(member) + start, array.nbytes)))
-        else:
-            entries.append(array.entry(name, archive.storage(member), start))
-        tree[name] = Ref(name)
-    is_flat = len(entries) == len(tree)
-    return Manifest(entries, archive.checks(), archive.checked, tree=DROP if is_flat else tree)
+        header, odd = _header(archive, member, name), len(arrays.unreadable)
+        arrays.add(name, header, archive.storage(member), partial(archive.read, member))
+        is_recoded = member.method != STORED and not isinstance(header.descr, str)
+        # The header shares its CRC with the data, so a load checks both, unless it does not see all the data.
+        if header.size == header.start or len(arrays.unreadable) > odd or is_recoded:
+            archive.check(member)
+    manifest = arrays.manifest()
+    manifest.checks, manifest.checked = archive.checks(), archive.checked
+    return manifest
 
 
-def _header(archive: Archive, member: Member, name: str) -> tuple[npy.Array, int]:
+def _header(archive: Archive, member: Member, name: str) -> npy.Header:
     try:
-        array, start = npy.read_header(partial(archive.peek, member), name)
-        if start + array.nbytes != member.size:
-            raise ValueError(f"{name!r} has {member.size - start} bytes and its shape needs {array.nbytes}")
+        header = npy.read_header(partial(archive.peek, member), name)
+        if header.size not in (None, member.size):
+            raise ValueError(f"{name!r} has {member.size} bytes and its shape needs {header.size}")
     except (LookupError, TypeError, ValueError):
         # Damage is the likelier cause.
         archive.check(member)
         raise
-    # The header shares its CRC with the data, so a load checks both, unless there is no data to read.
-    if not array.nbytes:
-        archive.check(member)
-    return array, start
+    return header
 
 
 FORMAT = Format("npz", (".npz",), _parse, _recognises)

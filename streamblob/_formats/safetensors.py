@@ -7,6 +7,9 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import compress
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -48,6 +51,7 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 _LARGE_BYTES = 1 << 20
+_TRAILING = "safetensors:trailing"
 _METADATA = "__metadata__"
 _TABLE_KEY = "streamblob.crc32"
 _SAVE_ID_KEY = "streamblob.save_id"
@@ -65,12 +69,14 @@ def _recognises(head: bytes, source: Input) -> bool:
     return is_ours or (head[8:].lstrip()[:1] == b"{" and head[5:8] == bytes(3))
 
 
-def _parse(source: Input) -> Manifest:
+def _parse(source: Input, *, trailing: bool = False) -> Manifest:
     use_table = source.verify and source.use_table
     length = int.from_bytes(source.read(0, 8), "little")
     leading = _leading_table(source) if use_table else None
     header = _read_header(source, length, leading)
     checks = _embedded_table(header, source, leading) if use_table else None
+    if checks and not trailing:
+        checks.hold_against(source.name, source.size)
     tensors = _Tensors()
     described = json.loads(header[8:].decode(), object_pairs_hook=tensors.reduce)
     metadata = described.pop(_METADATA, None) or {}
@@ -79,14 +85,18 @@ def _parse(source: Input) -> Manifest:
     save_id = metadata.pop(_SAVE_ID_KEY, None)
     entries, at = tensors.columns(described, len(header))
     source.need(len(header) + at)
-    if len(header) + at < source.size:
-        raise ValueError(f"its tensors end at byte {len(header) + at} and the file at {source.size}")
+    if len(header) + at < source.size and not trailing:
+        raise ValueError(
+            f"its tensors end at byte {len(header) + at} and the file at {source.size}. A resumed download"
+            f" can do that. If the rest is only an addition, give its format as {_TRAILING!r}"
+        )
     return Manifest(
         entries,
         checks=checks.data if checks else [],
         checked=checks is not None,
         metadata=metadata,
         save_id=save_id,
+        unreadable=tensors.unreadable,
         damage_hint=table.STALE_HINT,
     )
 
@@ -129,7 +139,6 @@ def _embedded_table(header: bytes, source: Input, leading: table.Table | None) -
     if checks.structure != [Check(0, len(header), crc32(blanked))]:
         raise checksum_failure(source.name, 0, len(header), hint=table.STALE_HINT)
     source.need(checks.size)
-    checks.hold_against(source.name, source.size)
     return checks
 
 
@@ -139,6 +148,7 @@ class _Tensors:
     def __init__(self) -> None:
         self._layouts: dict[tuple[Any, ...], int] = {}
         self._numbers: list[Any] = []
+        self.unreadable: dict[str, str] = {}
 
     def reduce(self, pairs: list[tuple[str, Any]]) -> Any:
         """A tensor becomes its place among the numbers, as a complex number, which JSON cannot hold."""
@@ -165,8 +175,16 @@ class _Tensors:
             raise ValueError("its data_offsets are not all integers")
         places = np.fromiter(described.values(), complex, len(names)).real.astype(np.int64)
         layout, starts, ends = np.array(self._numbers, np.int64).reshape(-1, 3)[places].T
-        used, first, layout = np.unique(layout, return_index=True, return_inverse=True)
+        order = np.lexsort((ends, starts))
+        taken, expected = starts[order], np.append(0, ends[order])
         keys = list(self._layouts)
+        is_known = np.array([key[0] in _DTYPES or key[0] in _SUB_BYTE_BITS for key in keys], bool)[layout]
+        for row in np.flatnonzero(~is_known):
+            self.unreadable[names[row]] = f"has the unknown dtype {keys[layout[row]][0]!r}"
+        if self.unreadable:
+            names = list(compress(names, is_known))
+            layout, starts, ends = layout[is_known], starts[is_known], ends[is_known]
+        used, first, layout = np.unique(layout, return_index=True, return_inverse=True)
         layouts = [
             renamed(_info(names[row], keys[at][0], keys[at][1:]), "")
             for at, row in zip(used, first, strict=True)
@@ -177,9 +195,7 @@ class _Tensors:
                 f"tensor {names[row]!r} has bytes {starts[row]} to {ends[row]},"
                 f" and its shape needs {columns.nbytes[row]}"
             )
-        order = np.lexsort((ends, starts))
-        expected = np.append(0, ends[order])
-        for at in expected[:-1][starts[order] != expected[:-1]][:1]:
+        for at in expected[:-1][taken != expected[:-1]][:1]:
             raise ValueError(f"its tensors overlap or leave a gap at byte {data_start + at}")
         return columns, int(expected[-1])
 
@@ -191,8 +207,6 @@ def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
 
 def _info(name: str, code: str, shape: Sequence[int]) -> TensorInfo:
     if code not in _SUB_BYTE_BITS:
-        if code not in _DTYPES:
-            raise ValueError(f"tensor {name!r} has the unknown dtype {code!r}")
         return TensorInfo(name, _DTYPES[code], shape)
     # The header counts values, and we count the bytes that they are packed in.
     bits = _SUB_BYTE_BITS[code]
@@ -294,4 +308,10 @@ class _Writer(Writer):
         self.file.seek(end)
 
 
-FORMAT = Format("safetensors", (".safetensors", ".sft"), _parse, _recognises, _Writer)
+def _with_hints(hints: str) -> Format:
+    if hints and f"{FORMAT.name}:{hints}" != _TRAILING:
+        raise ValueError(f"safetensors has no hint {hints!r}; there is only {_TRAILING!r}")
+    return replace(FORMAT, parse=partial(_parse, trailing=True)) if hints else FORMAT
+
+
+FORMAT = Format("safetensors", (".safetensors", ".sft"), _parse, _recognises, _Writer, with_hints=_with_hints)

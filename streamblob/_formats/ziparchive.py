@@ -20,7 +20,7 @@ from .base import MAX_EXPANSION, MAX_HEADER_BYTES, Input
 MAGIC = b"PK\x03\x04"
 END_MAGIC = b"PK\x05\x06"
 LOCAL_HEADER = struct.Struct("<4s2xHH16xHH")
-_CENTRAL_HEADER = struct.Struct("<4s4xHH4xIIIHHH8xI")
+CENTRAL_HEADER = struct.Struct("<4s4xHH4xIIIHHH8xI")
 _END = struct.Struct("<4s6xHIIH")
 _END64 = struct.Struct("<4s28xQQQ")
 _LOCATOR64 = struct.Struct("<4s4xQ4x")
@@ -69,20 +69,22 @@ class Archive:
     """A zip's directory.
 
     Attributes:
+        start: where it begins in the file, which the source's size ends with it.
         members: by name, in the order of their bytes.
         checked: whether the CRCs are to be used.
     """
 
-    def __init__(self, source: Input) -> None:
+    def __init__(self, source: Input, start: int = 0) -> None:
         self.source = source
+        self.start = start
         self.checked = source.verify
         self._inflated = 0
-        self._tail_start = max(0, source.size - _TAIL_BYTES)
+        self._tail_start = max(start, source.size - _TAIL_BYTES)
         self._tail = source.read(self._tail_start, source.size - self._tail_start)
         count, length, offset = self._find_directory()
         if length > MAX_HEADER_BYTES:
             raise ValueError(f"a zip directory of {length} bytes is over the limit of {MAX_HEADER_BYTES}")
-        listed = sorted(_listed(self._bytes(offset, length)), key=lambda member: member.header)
+        listed = sorted(_listed(self._bytes(offset, length), start), key=lambda member: member.header)
         self.members = {member.name: member for member in listed}
         # Without zip64, some writers let the count wrap.
         if len(listed) % 0x10000 != count % 0x10000 and count != 0xFFFF:
@@ -104,14 +106,14 @@ class Archive:
             _, count, length, offset, comment = _END.unpack_from(tail, at)
             end = self._tail_start + at
             if at >= _LOCATOR64.size and tail.startswith(b"PK\x06\x07", at - _LOCATOR64.size):
-                end = _LOCATOR64.unpack_from(tail, at - _LOCATOR64.size)[1]
+                end = self.start + _LOCATOR64.unpack_from(tail, at - _LOCATOR64.size)[1]
                 if end + _END64.size > self.source.size:
                     continue
                 _, count, length, offset = _END64.unpack(self._bytes(end, _END64.size))
             # A member's data can hold the signature too, but not one that points just before itself.
-            if offset + length == end:
+            if self.start + offset + length == end:
                 self.source.need(self._tail_start + at + _END.size + comment)
-                return count, length, offset
+                return count, length, self.start + offset
         raise TruncatedError(
             f"{self.source.name}: cut short: its {self.source.size} bytes do not end in an intact zip"
             " directory. Was a download, a copy or a save interrupted?"
@@ -195,20 +197,20 @@ class Archive:
         return checksum_failure(self.source.name, start, start + member.length, hint=hint)
 
 
-def _listed(directory: bytes) -> Iterator[Member]:
+def _listed(directory: bytes, start: int) -> Iterator[Member]:
     at = 0
     while at < len(directory):
-        if not directory.startswith(b"PK\x01\x02", at) or at + _CENTRAL_HEADER.size > len(directory):
+        if not directory.startswith(b"PK\x01\x02", at) or at + CENTRAL_HEADER.size > len(directory):
             raise ValueError("its zip directory is damaged")
         _, flags, method, crc, length, size, name_length, extra_length, comment_length, header = (
-            _CENTRAL_HEADER.unpack_from(directory, at)
+            CENTRAL_HEADER.unpack_from(directory, at)
         )
-        at += _CENTRAL_HEADER.size + name_length
+        at += CENTRAL_HEADER.size + name_length
         name = directory[at - name_length : at].decode("utf-8" if flags & _UTF8 else "cp437")
         if OVERFLOW in (size, length, header):
             size, length, header = _widened(directory[at : at + extra_length], [size, length, header])
         at += extra_length + comment_length
-        yield Member(name, flags, method, crc, length, size, header)
+        yield Member(name, flags, method, crc, length, size, start + header)
 
 
 def _widened(extra: bytes, numbers: list[int]) -> list[int]:

@@ -91,7 +91,8 @@ class Destination:
             raise ValueError(f"max_shard_size needs a folder as its target, and {location.name} is one file")
 
         suffixed = [each for each in suffixed if not basename.lower().endswith(each.read_only)]
-        has_format = len(suffixed) == 1 and suffixed[0].writer
+        # As in `streamblob.torch.save`, a stream that is called `.pt` takes a .sblob.
+        has_format = len(suffixed) == 1 and suffixed[0].writer and suffixed[0].name != "torch"
         if self._named or self.is_folder or (location.is_stream and not has_format):
             default = folders.DEFAULT_FORMAT if self.is_folder else registry.STREAM_FORMAT
             suffixed = [self._named or registry.by_name(default)]

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..errors import FormatError
 from . import standard_types
-from .tree import Placeholder
+from .tree import NUMPY_ARRAY, Placeholder, map_leaves
 
 T = TypeVar("T")
 
@@ -46,6 +47,18 @@ def encoded(value: Any) -> Placeholder | None:
         name, encode = _ENCODERS[kind]
         return Placeholder(name, state=encode(value))
     return None if kind in _PLAIN or kind is np.ndarray else standard_types.stand_in(value)
+
+
+def with_arrays_marked(values: Any) -> Any:
+    """The values, such that a file of them tells its NumPy arrays from other tensors."""
+
+    def mark(_: str, leaf: Any) -> Any:
+        return Placeholder(NUMPY_ARRAY, state=leaf) if isinstance(leaf, np.ndarray) else leaf
+
+    try:
+        return map_leaves(values, mark, expand=encoded)
+    except ValueError as error:
+        raise FormatError(f"these values cannot be saved: {error}") from error
 
 
 def rebuilt(node: Any) -> Any:

@@ -16,12 +16,15 @@ import random
 import sys
 import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from . import torch_layouts
 from .dtypes import ELEMENT_SIZES, numpy_dtype
-from .tree import Placeholder, Ref
+from .memory import framework_of
+from .tree import NUMPY_ARRAY, Placeholder, Ref
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
@@ -29,6 +32,8 @@ _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 def stand_in(value: Any) -> Placeholder | None:
     """The placeholder for a value of a standard type, an enum, a named tuple or a dataclass."""
     kind = type(value)
+    if framework_of(value) == "torch":
+        return torch_layouts.taken_apart(value)
     if isinstance(value, pathlib.PurePath) and kind.__module__.startswith("pathlib"):
         return Placeholder("python.Path", state=str(value))
     if isinstance(value, np.dtype) and value.name in ELEMENT_SIZES and value.isnative:
@@ -52,6 +57,26 @@ def stand_in(value: Any) -> Placeholder | None:
         if hasattr(value, each.name)
     }
     return Placeholder(name, state={**fields, **getattr(value, "__dict__", {})})
+
+
+def from_pickled(pickled: Placeholder) -> Placeholder | None:
+    """The stand-in for what a pickle has of an enum, a named tuple or a dataclass, if its class is loaded."""
+    module, _, qualified = pickled.name.rpartition(".")
+    while module and module not in sys.modules:
+        module, _, outer = module.rpartition(".")
+        qualified = f"{outer}.{qualified}"
+    for family in ("enum", "namedtuple", "dataclass"):
+        if (kind := _loaded_class(name := f"{family}:{module}:{qualified}")) is None:
+            continue
+        if family == "enum":
+            return Placeholder(name, state=kind._value2member_map_[pickled.args[0]].name)
+        if family == "namedtuple":
+            return Placeholder(name, state=dict(zip(kind._fields, pickled.args, strict=True)))
+        if not pickled.args and not hasattr(kind, "__setstate__"):
+            # With slots, the state is a pair.
+            parts = pickled.state if type(pickled.state) is tuple else [pickled.state]
+            return Placeholder(name, state={key: part[key] for part in parts for key in part or ()})
+    return None
 
 
 def restored(inert: Placeholder) -> Any:
@@ -148,10 +173,14 @@ def _torch() -> Any:
     return sys.modules["torch"]
 
 
-def _torch_dtype(name: str) -> Any:
-    return {str(each): each for each in vars(_torch()).values() if type(each) is _torch().dtype}[
-        f"torch.{name}"
-    ]
+def _torch_constant(kind: str, name: str) -> Any:
+    constants = (each for each in vars(_torch()).values() if type(each) is getattr(_torch(), kind))
+    return {str(each): each for each in constants}[f"torch.{name}"]
+
+
+def _meta_tensor(state: Any) -> Any:
+    dtype = _torch_constant("dtype", state["dtype"])
+    return _torch().empty_strided(state["shape"], state["strides"], dtype=dtype, device="meta")
 
 
 _STATES: dict[str, Callable[[Any], Any]] = {
@@ -168,6 +197,8 @@ _STATES: dict[str, Callable[[Any], Any]] = {
     "numpy.Generator": lambda value: _with_lists(value.bit_generator.state),
     "numpy.RandomState": lambda value: _with_lists(value.get_state(legacy=False)),
     "torch.dtype": lambda value: str(value).removeprefix("torch."),
+    "torch.layout": lambda value: str(value).removeprefix("torch."),
+    "torch.qscheme": lambda value: str(value).removeprefix("torch."),
     "torch.device": str,
     "torch.Size": list,
     "torch.TorchVersion": str,
@@ -187,7 +218,10 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "numpy.dtype": lambda name: {each: numpy_dtype(each) for each in ELEMENT_SIZES}[name],
     "numpy.Generator": lambda state: np.random.Generator(_bit_generator(state)),
     "numpy.RandomState": _random_state,
-    "torch.dtype": _torch_dtype,
+    NUMPY_ARRAY: lambda tensor: tensor,
+    **torch_layouts.BUILDERS,
+    **{f"torch.{kind}": partial(_torch_constant, kind) for kind in ("dtype", "layout", "qscheme")},
+    "torch.meta": _meta_tensor,
     "torch.device": lambda name: _torch().device(name),
     "torch.Size": lambda sizes: _torch().Size(list.copy(sizes)),
     "torch.TorchVersion": lambda text: _torch().torch_version.TorchVersion(text),

@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 MAX_NESTING = 64
 MAX_VALUES = 5_000_000
 
 DROP: Any = object()
+# The name of a placeholder around a tensor that was saved as a NumPy array.
+NUMPY_ARRAY = "numpy.array"
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,21 @@ class Placeholder:
 
     def __hash__(self) -> int:
         return hash(self.name)
+
+    def __getitem__(self, key: Any) -> Any:
+        raise TypeError(self._lacks("items"))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, attribute: str) -> Any:
+            raise AttributeError(self._lacks(f"attribute {attribute!r}"))
+
+    def _lacks(self, what: str) -> str:
+        return (
+            f"the Placeholder for {vars(self).get('name')!r} has no {what}; its data is in .args and .state."
+            " Loading with rebuild=True makes standard types, sparse and quantized tensors and a module's"
+            " state dict from a PyTorch file"
+        )
 
 
 def map_leaves(

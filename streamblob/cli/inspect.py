@@ -22,13 +22,16 @@ def inspect(
     sources: options.Sources,
     select: options.Select = None,
     verify: options.Verify = "auto",
+    rebuild: options.Rebuild = False,
     format_name: options.Format = None,
     as_json: options.Json = False,
 ) -> None:
     """List a checkpoint's tensors and metadata. Reads and checks only its headers."""
     with (
         exit_on_error(as_json),
-        sb.sync.open(options.source_of(sources), format=format_name, verify=verify) as opened,
+        sb.sync.open(
+            options.source_of(sources), format=format_name, verify=verify, rebuild=rebuild
+        ) as opened,
     ):
         matches = options.matcher(select)
         tensors = [info for name, info in opened.tensors.items() if not matches or matches(name)]
@@ -40,6 +43,7 @@ def inspect(
                     "format": opened.format,
                     "files": opened.files,
                     "unverified": opened.unverified,
+                    "unreadable": opened.unreadable,
                     "nbytes": nbytes,
                     "metadata": opened.metadata,
                     "tensors": {info.name: _described(info) for info in tensors},
@@ -48,6 +52,8 @@ def inspect(
             return
         _print_table(tensors)
         say("")
+        for name, reason in opened.unreadable.items():
+            say(f"UNREADABLE {name}: {reason}")
         for key, value in opened.metadata.items():
             text = value if isinstance(value, str) else reprlib.repr(value)
             say(f"{key} = {text[:_MAX_VALUE]}{'...' * (len(text) > _MAX_VALUE)}")

@@ -25,6 +25,9 @@ Dtype = Annotated[
 Select = Annotated[
     list[str] | None, typer.Option(metavar="PATTERN", help="Only tensors whose names match; may be repeated.")
 ]
+Rebuild = Annotated[
+    bool, typer.Option("--rebuild", help="Take a pickled module as its state dict, and make standard types.")
+]
 Verify = Annotated[
     Literal["auto", "require", "off"],
     typer.Option(help="Check what checksums there are, demand them, or skip."),

@@ -68,6 +68,7 @@ def convert(
     ] = None,
     chunk_size: Annotated[str | None, typer.Option(metavar="SIZE", help="Bytes under one checksum.")] = None,
     verify: options.Verify = "auto",
+    rebuild: options.Rebuild = False,
     format_name: Annotated[
         str | None, typer.Option("--format", help="The target's, if not by its suffix.")
     ] = None,
@@ -87,6 +88,7 @@ def convert(
                 max_shard_size=max_shard_size,
                 chunk_size=chunk_size,
                 verify=verify,
+                rebuild=rebuild,
                 format=format_name,
                 source_format=source_format,
                 progress=progress,

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 
 from .. import DeviceError, Report, TensorInfo, Tuning, sync
+from .._tensors.serializers import with_arrays_marked
 
 MapLocation = str | torch.device | Mapping[str, Any] | Callable[[Any, str], Any] | None
 
@@ -22,6 +23,7 @@ def load(
     *,
     weights_only: bool | None = None,
     mmap: bool | None = None,
+    rebuild: bool = False,
     verify: Literal["auto", "require", "off"] = "auto",
     tuning: Tuning | None = None,
     progress: Callable[[int, int], None] | None = None,
@@ -36,13 +38,20 @@ def load(
         weights_only: has no effect. No code ever runs from a file; an object of an unknown class
             arrives as a `Placeholder`.
         mmap: has no effect. Tensors never alias the file.
+        rebuild: give what `torch.load` would for sparse and quantized tensors, NumPy arrays and standard
+            types such as `Namespace`, and for a whole module its state dict.
     """
-    opening: dict[str, Any] = {"verify": verify, "format": format, "storage_options": storage_options}
+    opening: dict[str, Any] = {
+        "verify": verify,
+        "rebuild": rebuild,
+        "format": format,
+        "storage_options": storage_options,
+    }
     read = partial(sync.load, source, framework="torch", tuning=tuning, progress=progress, **opening)
     if isinstance(map_location, str | torch.device):
         device = _device(map_location)
         if device.type in _REACHABLE:
-            return read(device=device).tree()
+            return read(device=device).tree(keep_numpy=rebuild)
         if device.type == "meta":
             return _on_meta(source, opening)
 
@@ -62,7 +71,7 @@ def load(
     # Tensors hash by identity, so tied ones are moved once.
     move = cache(torch.Tensor.to)
     weights.update({name: move(weights[name], device) for name, device in to_move.items()})
-    return weights.tree()
+    return weights.tree(keep_numpy=rebuild)
 
 
 def _destination(map_location: MapLocation, saved: str) -> torch.device:
@@ -101,4 +110,4 @@ def save(obj: Any, target: Any, *, format: str | None = None, **options: Any) ->
     name = os.fspath(target) if isinstance(target, os.PathLike) else getattr(target, "name", target)
     if format is None and not (isinstance(name, str) and name.lower().endswith(".safetensors")):
         format = "sblob"
-    return sync.save(target, obj, format=format, **options)
+    return sync.save(target, with_arrays_marked(obj) if format == "sblob" else obj, format=format, **options)

@@ -74,6 +74,7 @@ CASES = [
     Case(
         "safetensors", "plain.safetensors", lambda path, tensors: safetensors.numpy.save_file(tensors, path)
     ),
+    Case("torch", "ours.pt", ours, checked=True),
     Case("torch", "zip.pt", with_torch(), checked=True),
     Case("torch", "legacy.pt", with_torch(_use_new_zipfile_serialization=False)),
     Case("npy", "w.npy", lambda path, _: np.save(path, np.asfortranarray(W)), ONE),

@@ -88,7 +88,7 @@ def test_very_many_strings_stay_packed():
     ("array", "reason"),
     [
         (np.array([{}]), "object array"),
-        (np.zeros(2, [("x", "f4")]), "structured"),
+        (np.zeros(2, [("x", "O")]), "object array"),
         (np.zeros(2, "M8[s]"), "M8"),
         (np.zeros(2, "V5"), "V5"),
     ],

@@ -1,6 +1,7 @@
 """Pickles that are hostile, or older than any torch at hand can write."""
 
 import pickle
+import pickletools
 import struct
 import tracemalloc
 import zipfile
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamblob as sb
+from streamblob._formats.pytorch.counting import Incomplete, require_within
 
 from .zip_support import parsed, zipped
 
@@ -89,6 +91,26 @@ def test_hostile_pickles_are_refused(body, reason):
 def test_deflate_buys_no_unbounded_work():
     with pytest.raises(sb.FormatError, match="instructions"):
         parsed(archive(b"N" * 3_000_000, zipfile.ZIP_DEFLATED))
+
+
+@pytest.mark.parametrize("protocol", [1, 2, 5])
+def test_instructions_are_counted_as_pickletools_does(protocol):
+    values = [(at, at << 20, at << 70, at / 3, "é" * (at % 200), bytes(at % 300), range) for at in range(600)]
+    data = pickle.dumps(values, protocol)
+    count = sum(1 for _ in pickletools.genops(data)) - 1
+    require_within(data + data, 0, count)
+    with pytest.raises(ValueError, match="instructions"):
+        require_within(data, 0, count - 1)
+    for length in range(len(data) - 400, len(data)):
+        with pytest.raises(Incomplete):
+            require_within(data[:length], 0, count)
+
+
+def test_long_lists_of_numbers():
+    values = [list(range(-70_000, 70_000, 7)), [0.5, None, True] * 700, [*range(50), "a", 2**70, *range(50)]]
+    assert parsed(archive(body_of(values))).tree == values
+    with pytest.raises(sb.FormatError, match="more values than the limit"):
+        parsed(archive(b"]" + (b"(" + b"N" * 1000 + b"e") * 5001))
 
 
 def test_keys_that_hash_alike_are_not_put_in_a_dict():

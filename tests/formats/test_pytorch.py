@@ -392,11 +392,8 @@ def test_the_tar_layout(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_other_files_are_named_for_what_they_are():
-    script = io.BytesIO()
-    torch.jit.save(torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)), script)
     members = members_of(saved({"w": torch.ones(2)}))
     for data, what in [
-        (script.getvalue(), "TorchScript"),
         (pickle.dumps({"w": torch.ones(2)}), "plain pickle"),
         (pickle.dumps({}, 2), "plain pickle"),
         (zipped({"notes.txt": b"hello"}), "zip archive"),

@@ -306,7 +306,7 @@ def _local():
         ("a.sblob", np.ma.masked_array([1]), None, "'bad' is a masked array"),
         ("a.sblob", np.ones((1,) * 33), None, "'bad' has 33 dimensions"),
         ("a.sblob", torch.ones(1, device="meta"), None, "'bad' is on the meta device"),
-        ("a.sblob", torch.ones(1).to_sparse(), None, "'bad' is a sparse"),
+        ("a.safetensors", torch.ones(1).to_sparse(), None, "cannot hold 'bad"),
         ("a.sblob", _cycle(), None, "contain themselves"),
         ("a.sblob", 1, {"out": Path("p")}, "metadata 'out' is a pathlib.*make it text"),
         ("a.safetensors", 100, None, r"'bad' \(int\); a .sblob file can"),
@@ -315,7 +315,7 @@ def _local():
         ("a.safetensors", ONES, {"streamblob.crc32": ""}, "streamblob's own"),
         ("a.safetensors", {"\udcff": ONES}, None, "not Unicode"),
         ("folder", {"step": None}, None, "'bad.step'"),
-        ("a.pt", ONES, None, r"sblob \(.sblob\)"),
+        ("a.gguf", ONES, None, r"sblob \(.sblob\)"),
     ],
 )
 def test_refusals_come_by_name_before_anything_is_written(tmp_path, target, value, metadata, message):

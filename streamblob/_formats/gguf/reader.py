@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from itertools import pairwise
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from ..._manifest import Entry, Fixes, Manifest, Storage
 from ..._tensors.info import MAX_RANK, TensorInfo
@@ -49,8 +51,18 @@ _QUANTIZED = {
     39: ("MXFP4", 32, 17),
     40: ("NVFP4", 64, 36),
     41: ("Q1_0", 128, 18),
+    42: ("Q2_0", 64, 18),
 }
+# Forks had given these numbers to types of their own before ggml did.
+_CONTESTED = (40, 41, 42)
 _LEAST_TENSOR_BYTES, _LEAST_PAIR_BYTES = 20, 9
+
+
+class _Row(NamedTuple):
+    name: str
+    shape: list[int]
+    kind: int
+    offset: int
 
 
 def parse(source: Input) -> Manifest:
@@ -60,12 +72,21 @@ def parse(source: Input) -> Manifest:
     if tensor_count > MAX_TENSORS:
         raise ValueError(f"{tensor_count} tensors are over the limit of {MAX_TENSORS}")
     metadata = _metadata(header, pair_count)
-    table = [(_info(header), header.scalar("Q")) for _ in range(tensor_count)]
+    rows = [_row(header) for _ in range(tensor_count)]
+    unstated = is_later_part(metadata) and ALIGNMENT_KEY not in metadata
+    foreign = _foreign_types(rows, None if unstated else _alignment(metadata))
+    table = [(_info(row), row.offset) for row in rows if row.kind not in foreign]
+    unreadable = {
+        row.name: f"has the ggml type {row.kind}, of a fork or a release that this streamblob does not know"
+        for row in rows
+        if row.kind in foreign
+    }
     length = _data_length(table)
 
-    unstated = is_later_part(metadata) and ALIGNMENT_KEY not in metadata
     alignment = _alignment_that_fits(header.at, length, source.size) if unstated else _alignment(metadata)
     start = padded(header.at, alignment)
+    if unreadable:
+        source.need(start + max(row.offset for row in rows))
     # Some writers leave the last tensor unpadded, but none pads it by half.
     if table and source.size != start + length:
         source.need(start + padded(length, alignment))
@@ -78,11 +99,12 @@ def parse(source: Input) -> Manifest:
         entries.append(Entry.dense(info, Storage.at(start + offset, info.nbytes), fixes))
     parts = siblings(source.basename, metadata)
     if not (unstated and length):
-        return Manifest(entries, metadata=metadata, siblings=parts)
+        return Manifest(entries, metadata=metadata, siblings=parts, unreadable=unreadable)
     return LaterPart(
         entries,
         metadata=metadata,
         siblings=parts,
+        unreadable=unreadable,
         table_end=header.at,
         data_start=start,
         fits_default=source.size == padded(header.at, DEFAULT_ALIGNMENT) + padded(length, DEFAULT_ALIGNMENT)
@@ -100,16 +122,29 @@ def _metadata(header: Header, count: int) -> dict[str, Any]:
     return metadata
 
 
-def _info(header: Header) -> TensorInfo:
+def _row(header: Header) -> _Row:
     name, rank = header.name(), header.scalar("I")
     if rank > MAX_RANK:
         raise ValueError(f"tensor {name!r} has {rank} dimensions, over the limit of {MAX_RANK}")
-    shape = [header.count() for _ in range(rank)][::-1]
-    kind = header.scalar("I")
+    return _Row(name, [header.count() for _ in range(rank)][::-1], header.scalar("I"), header.scalar("Q"))
+
+
+def _foreign_types(rows: list[_Row], alignment: int | None) -> set[int]:
+    """The types that we do not know, and those whose tensors do not take the room that ggml's would."""
+    foreign = {row.kind for row in rows} - _PLAIN.keys() - _QUANTIZED.keys()
+    for row, following in pairwise(sorted(rows, key=attrgetter("offset"))):
+        if row.kind in _CONTESTED and all(row.shape):
+            _, elements, nbytes = _QUANTIZED[row.kind]
+            spare = following.offset - row.offset - math.prod(row.shape) // elements * nbytes
+            if spare < 0 or spare >= (alignment or following.offset & -following.offset):
+                foreign.add(row.kind)
+    return foreign
+
+
+def _info(row: _Row) -> TensorInfo:
+    name, shape, kind, _ = row
     if kind in _PLAIN:
         return TensorInfo(name, _PLAIN[kind], shape)
-    if kind not in _QUANTIZED:
-        raise ValueError(f"tensor {name!r} has the ggml type {kind}, which this streamblob does not know")
     type_name, elements, nbytes = _QUANTIZED[kind]
     if not shape or shape[-1] % elements:
         raise ValueError(f"the rows of tensor {name!r}, {shape}, are not whole {type_name} blocks")

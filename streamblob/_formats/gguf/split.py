@@ -60,7 +60,7 @@ def join(manifests: Mapping[str, Manifest]) -> None:
             f"the model is split into {count} files, and only {len(numbers)} can be found. Name them"
             f" STEM-00001-of-{count:05}.gguf and so on, or pass a list of them all"
         )
-    if (found := sum(len(part.entries) for part in parts.values())) != tensors:
+    if (found := sum(len(part.entries) + len(part.unreadable) for part in parts.values())) != tensors:
         raise ValueError(f"its parts hold {found} tensors and should hold {tensors}. Are they of two models?")
 
     first = min(parts.values(), key=lambda part: part.metadata[_NUMBER])

@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from ..._manifest import Storage
-from ..._tensors.dtypes import ELEMENT_SIZES, numpy_dtype
+from ..._manifest import Storage, Tile
+from ..._tensors.dtypes import CASTABLE, ELEMENT_SIZES, numpy_dtype
 from ..._tensors.tree import Placeholder
 from .. import npy
+from ..recoding import recoded
 from .pickles import Call, Global, Persistent
-from .views import View, Views, class_name, is_size
+from .views import Unreadable, View, Views, class_name, is_size
 
 UNKNOWN: Any = object()
 
-_PARAMETERS = {
+PARAMETERS = {
     "torch._utils._rebuild_parameter",
     "torch._utils._rebuild_parameter_with_state",
     "torch.nn.parameter.Parameter",
@@ -32,6 +33,7 @@ _FROM_HOST = {
     for name in ("device_tensor_from_cpu_tensor", "device_tensor_from_numpy", "xla_tensor")
 }
 _PLAIN_TENSOR = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
+_RAW_BITS = {"bits1x8": "uint8", "bits2x4": "uint8", "bits4x2": "uint8", "bits8": "uint8", "bits16": "uint16"}
 _TORCH_VERSION = "torch.torch_version.TorchVersion"
 _OTHER_DTYPES = re.compile(r"q?u?int\d+(x\d)?|bits\d+(x\d)?|float\d\w+")
 
@@ -53,11 +55,11 @@ class Known:
         self._arrays: dict[Call, View] = {}
 
     def leaf(self, call: Call) -> Any:
-        """A `View`, a plain value or `UNKNOWN`."""
+        """A `View`, an `Unreadable`, a plain value or `UNKNOWN`."""
         name, args = call.name, call.args
         if name in _PLAIN_TENSOR:
             return self._tensor(name, args)
-        if name in _PARAMETERS:
+        if name in PARAMETERS:
             # Before torch 0.4 the data came as state.
             return self._inner_tensor((args or call.state)[0])
         if name in FROM_TYPE:
@@ -96,8 +98,10 @@ class Known:
         dtype, flags = elements.dtype, args[6:8]
         if name.endswith("_v3"):
             dtype, flags = _dtype_name(args[6]), args[7:8]
+        if dtype in _RAW_BITS:
+            elements, dtype = elements._replace(quantization=dtype), _RAW_BITS[dtype]
         if dtype not in ELEMENT_SIZES:
-            return UNKNOWN
+            return Unreadable(f"has the dtype {dtype!r}, which this streamblob does not know")
         return self._views.strided(elements, dtype, args[1], args[2], args[3], flags[0] if flags else None)
 
     def _inner_tensor(self, node: Any) -> Any:
@@ -105,13 +109,29 @@ class Known:
         if type(node) is Persistent:
             return self._views.whole(node)
         inner = self.leaf(node) if type(node) is Call else None
-        return inner if type(inner) is View else UNKNOWN
+        return inner if type(inner) in (View, Unreadable) else UNKNOWN
 
     def _moved(self, host: Any, dtype: Any, device: Any) -> Any:
         view = self._inner_tensor(host)
-        if view is UNKNOWN or view.dtype != _dtype_name(dtype) or type(device) is not str or len(device) > 64:
-            return UNKNOWN
+        if type(view) is not View or type(device) is not str or len(device) > 64:
+            return view if type(view) is Unreadable else UNKNOWN
+        if view.dtype != (dtype := _dtype_name(dtype)):
+            is_deflated = any(extent.encoding for extent in view.tile.storage.extents)
+            if is_deflated or not {view.dtype, dtype} <= CASTABLE:
+                return Unreadable(f"is stored as {view.dtype} and stands for {dtype!r}")
+            view = self._cast(view, dtype)
         return view._replace(device=device)
+
+    def _cast(self, view: View, dtype: str) -> View:
+        """NumPy has no bfloat16, so a device's went through float32."""
+        storage, offset, strides, fixes = view.tile[:4]
+        stored = np.dtype(numpy_dtype(view.dtype))
+        if fixes and fixes.byteswap:
+            stored, fixes = stored.newbyteorder(">"), fixes._replace(byteswap=False)
+        self._spend(4 * storage.nbytes if storage.inline else storage.nbytes >> 14)
+        storage = recoded(storage, stored, lambda values: values.astype(numpy_dtype(dtype)))
+        offset = offset // stored.itemsize * ELEMENT_SIZES[dtype]
+        return view._replace(dtype=dtype, tile=Tile(storage, offset, strides, fixes))
 
     def _bytes(self, node: Any) -> bytes:
         if type(node) is Call:

@@ -8,11 +8,13 @@ import re
 from ..._manifest import Extent, Manifest, Storage
 from ..base import Input
 from . import pickles
-from .values import manifest_of
+from .counting import Incomplete, require_within
+from .values import manifest_of, unfolded
 from .views import Views, class_name
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _VERSION = 1001
+_LONG_PICKLE = 1 << 20
 _OPENINGS = tuple(pickle.dumps(_MAGIC, protocol) for protocol in range(1, 6))
 # A safetensors file's length can begin alike, and is followed by a brace.
 _ANY_PICKLE = re.compile(rb"(?s)\x80[\x02-\x05][\x95c}\](](?!.\0\0\0\0\{)")
@@ -34,8 +36,12 @@ class Pickles:
     def next(self) -> pickles.Graph:
         while True:
             try:
-                graph = pickles.read(self._data, self.end - self._start)
-            except pickles.Incomplete as incomplete:
+                at = self.end - self._start
+                # Counting finds out much sooner than reading that more is needed.
+                if len(self._data) - at > _LONG_PICKLE:
+                    require_within(self._data, at, pickles.MAX_INSTRUCTIONS)
+                graph = pickles.read(self._data, at)
+            except Incomplete as incomplete:
                 self._source.need(self._start + incomplete.needed)
                 wanted = max(incomplete.needed + self._read_ahead, 4 * len(self._data))
                 held = self._start + len(self._data)
@@ -45,8 +51,8 @@ class Pickles:
                 return graph
 
 
-def parse(source: Input) -> Manifest:
-    head = source.read(0, min(32, source.size))
+def parse(source: Input, start: int) -> Manifest:
+    head = source.read(start, min(32, source.size - start))
     if not any(head[: len(opening)] == opening[: len(head)] for opening in _OPENINGS):
         if _ANY_PICKLE.match(head):
             raise source.invalid(
@@ -54,7 +60,7 @@ def parse(source: Input) -> Manifest:
                 " and save its tensors again"
             )
         raise ValueError("it is neither a zip nor in one of torch's older layouts")
-    stream = Pickles(source)
+    stream = Pickles(source, start)
     stream.next()
     if stream.next().root != _VERSION:
         raise ValueError(f"its version is not {_VERSION}")
@@ -78,7 +84,7 @@ def parse(source: Input) -> Manifest:
     if sorted(keys) != sorted(storages):
         raise ValueError("its list of storages is not that of its pickle")
     _lay_out(source, stream.end, [storages[key] for key in keys])
-    return manifest_of(saved.root, views, stream.end)
+    return manifest_of(unfolded(saved.root, views, stream.end - start, source.rebuild))
 
 
 def _lay_out(source: Input, at: int, storages: list[tuple[Storage, int]]) -> None:

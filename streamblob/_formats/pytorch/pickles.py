@@ -7,10 +7,12 @@ and hashes keys, which for tuples that share their halves takes for ever.
 from __future__ import annotations
 
 import pickle as op
+import re
 import struct
 from typing import Any, NamedTuple
 
 from ..._cancellation import check_cancelled
+from .counting import Incomplete, require_within
 
 # A tensor takes about 30.
 MAX_INSTRUCTIONS = 16_000_000
@@ -75,14 +77,6 @@ class Graph(NamedTuple):
     end: int
 
 
-class Incomplete(ValueError):
-    """The pickle goes on to at least byte `needed`."""
-
-    def __init__(self, needed: int) -> None:
-        super().__init__("its pickle ends early")
-        self.needed = needed
-
-
 def _text(data: bytes) -> str:
     return data.decode("utf-8", "surrogatepass")
 
@@ -105,6 +99,8 @@ _NUMBERS = {
     op.BININT[0]: struct.Struct("<i"),
     op.BINFLOAT[0]: struct.Struct(">d"),
 }
+# Nothing but numbers, so the standard unpickler may read them, which is fifty times faster.
+_MANY_NUMBERS = re.compile(rb"(?s)(?:K.|M..|J....|G.{8}|[N\x88\x89]){32,1000}+")
 _COUNTED: dict[int, tuple[struct.Struct, Any]] = {
     op.SHORT_BINUNICODE[0]: (_U8, _text),
     op.BINUNICODE[0]: (_U32, _text),
@@ -138,8 +134,10 @@ def read(data: bytes, at: int = 0, limit: int = MAX_INSTRUCTIONS) -> Graph:
     memo: dict[int, Any] = {}
     references = []
     u32 = _U32.unpack_from
+    if len(data) - at > limit:
+        require_within(data, at, limit)
     try:
-        for _ in range(0, limit, _BETWEEN_CANCELS):
+        while True:
             check_cancelled()
             # One flat loop with the commonest instructions first: this is most of the time of a parse.
             for _ in range(_BETWEEN_CANCELS):
@@ -156,7 +154,10 @@ def read(data: bytes, at: int = 0, limit: int = MAX_INSTRUCTIONS) -> Graph:
                     at += 1
                 elif code == _MARK:
                     below_marks.append(stack)
-                    stack = []
+                    if stack and type(stack[-1]) is list and (numbers := _MANY_NUMBERS.match(data, at)):
+                        stack, at = op.loads(op.MARK + numbers[0] + op.LIST + op.STOP), numbers.end()
+                    else:
+                        stack = []
                 elif code == _TUPLE:
                     marked, stack = stack, below_marks.pop()
                     stack.append(tuple(marked))
@@ -205,7 +206,6 @@ def read(data: bytes, at: int = 0, limit: int = MAX_INSTRUCTIONS) -> Graph:
         if at >= len(data) or isinstance(error, struct.error):
             raise Incomplete(len(data) + 1) from None
         raise ValueError(f"its pickle is malformed at byte {at}") from None
-    raise ValueError(f"its pickle is over the limit of {limit} instructions")
 
 
 def _require(condition: bool) -> None:

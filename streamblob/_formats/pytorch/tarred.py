@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..._manifest import Manifest, Storage
@@ -11,20 +11,10 @@ from ..._tensors.dtypes import ELEMENT_SIZES
 from ..base import MAX_TENSORS, Input
 from .legacy import Pickles
 from .pickles import Persistent
-from .values import manifest_of
+from .values import manifest_of, unfolded
 from .views import Elements, View, Views, class_name, element_type, is_label, is_size
 
-_MEMBERS = ("sys_info", "pickle", "tensors", "storages")
-_BLOCK = 512
-
-
-def recognises(head: bytes) -> bool:
-    # A PAX header and its one block may come first.
-    return head[257:262] == b"ustar" and any(_name(head[at:]) in _MEMBERS for at in (0, 2 * _BLOCK))
-
-
-def _name(header: bytes) -> str:
-    return header[:100].rstrip(b"\0").decode("latin1")
+MEMBERS = {"pickle", "tensors", "storages"}
 
 
 class _Records:
@@ -94,23 +84,7 @@ def _key(value: Any) -> int:
     return int(value)
 
 
-def parse(source: Input) -> Manifest:
-    spans = _spans(source)
+def parse(source: Input, spans: Mapping[str, range]) -> Manifest:
     views = _TarViews(_Records(source, spans["storages"]), _Records(source, spans["tensors"]))
-    return manifest_of(Pickles(source, spans["pickle"].start).next().root, views, len(spans["pickle"]))
-
-
-def _spans(source: Input) -> dict[str, range]:
-    """Where the members lie. `tarfile` would allocate on the word of a PAX header."""
-    spans: dict[str, range] = {}
-    at = 0
-    # Each member may follow a PAX header, which holds only its time.
-    for _ in range(2 * len(_MEMBERS)):
-        header = source.read(at, _BLOCK)
-        size = int(header[124:136].rstrip(b"\0 ") or b"0", 8)
-        spans[_name(header)] = range(at + _BLOCK, at + _BLOCK + size)
-        source.need(at + _BLOCK + size)
-        if spans.keys() >= set(_MEMBERS[1:]):
-            return spans
-        at += _BLOCK + size + -size % _BLOCK
-    raise ValueError("it is a tar archive without the members that torch wrote")
+    root = Pickles(source, spans["pickle"].start).next().root
+    return manifest_of(unfolded(root, views, len(spans["pickle"]), source.rebuild))

@@ -6,17 +6,27 @@ budget; a way back into a cycle is cut.
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from ..._cancellation import check_cancelled
 from ..._manifest import Entry, Manifest
-from ..._tensors.tree import DROP, MAX_NESTING, MAX_VALUES, Placeholder, Ref, UniqueNames, map_leaves
+from ..._tensors.tree import (
+    DROP,
+    MAX_NESTING,
+    MAX_VALUES,
+    NUMPY_ARRAY,
+    Placeholder,
+    Ref,
+    UniqueNames,
+    map_leaves,
+)
 from ..base import MAX_TENSORS
-from .known import FROM_TYPE, UNKNOWN, Known, named
+from . import rebuilding
+from .known import FROM_TYPE, PARAMETERS, UNKNOWN, Known, named
 from .pickles import Call, Global, Members, Pairs, Persistent
-from .views import View, Views, class_name
+from .views import Unreadable, View, Views, class_name
 
 # Stands for a value that is elsewhere in the tree.
 REFERENCE = "streamblob.reference"
@@ -27,30 +37,44 @@ _MAPPINGS = {
     "collections.defaultdict": dict,
 }
 _SETS = {"builtins.set": set, "builtins.frozenset": frozenset}
+_FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (list, dict, set, int, float)} | {
+    "builtins.long": int
+}
+_MANY = 32
 _MIN_REPEATS = 200_000
 _MIN_BYTES = 256 << 20
 # Python's dicts take quadratic time for keys that hash alike.
 _MAX_COLLISIONS = 16
 
 
-def manifest_of(root: Any, views: Views, pickle_bytes: int) -> Manifest:
+def unfolded(root: Any, views: Views, pickle_bytes: int, rebuild: bool) -> Any:
+    """The tree, with a `View` for each tensor."""
+    return _Unfolder(views, pickle_bytes, rebuild).unfold(root, 0, 0)
+
+
+def manifest_of(values: Any) -> Manifest:
     names = UniqueNames()
     entries: list[Entry] = []
+    unreadable: dict[str, str] = {}
 
     def name_tensor(path: str, leaf: Any) -> Any:
+        if type(leaf) is Unreadable:
+            unreadable[names.claim(path)] = leaf.reason
+            return DROP
         if type(leaf) is not View:
             return leaf
         entries.append(leaf.entry(names.claim(path)))
         return Ref(entries[-1].info.name)
 
-    tree = map_leaves(_Unfolder(views, pickle_bytes).unfold(root, 0, 0), name_tensor)
+    tree = map_leaves(values, name_tensor)
     is_flat = type(tree) is dict and list(tree.items()) == [(e.info.name, Ref(e.info.name)) for e in entries]
-    return Manifest(entries, tree=DROP if is_flat else tree)
+    return Manifest(entries, tree=DROP if is_flat else tree, unreadable=unreadable)
 
 
 class _Unfolder:
-    def __init__(self, views: Views, pickle_bytes: int) -> None:
+    def __init__(self, views: Views, pickle_bytes: int, rebuild: bool) -> None:
         self._views = views
+        self._rebuild = rebuild
         self._known = Known(views, self._spend)
         self._bytes_left = _MIN_BYTES + 16 * pickle_bytes
         self._repeats_left = _MIN_REPEATS + pickle_bytes // 4
@@ -66,6 +90,10 @@ class _Unfolder:
         if self._bytes_left < 0:
             raise ValueError("its pickle repeats names or values beyond the limit")
 
+    def _admit(self, values: int) -> None:
+        if self._values + values > self._max_values:
+            raise ValueError(f"its pickle unfolds to more values than the limit of {self._max_values}")
+
     def unfold(self, node: Any, depth: int, path: int) -> Any:
         """`depth` counts as `map_leaves` does, and `path` is the length of the name that it will make."""
         self._values += 1
@@ -73,8 +101,7 @@ class _Unfolder:
             check_cancelled()
             if self._tensors > MAX_TENSORS:
                 raise ValueError(f"its tensors are over the limit of {MAX_TENSORS}")
-            if self._values > self._max_values:
-                raise ValueError(f"its pickle unfolds to more values than the limit of {self._max_values}")
+            self._admit(0)
         if depth > MAX_NESTING:
             raise ValueError(f"values are nested more than {MAX_NESTING} deep")
         if self._repeats:
@@ -87,7 +114,7 @@ class _Unfolder:
             leaf = named(name) if (name := class_name(node)) else self._views.whole(node)
         elif kind is Global:
             self._spend(len(node.name))
-            return named(node.name)
+            return rebuilding.constant(named(node.name)) if self._rebuild else named(node.name)
         elif kind in (list, tuple, Pairs, Members):
             leaf = () if kind is tuple and not node else UNKNOWN
         else:
@@ -95,8 +122,9 @@ class _Unfolder:
             return node
         if leaf is UNKNOWN:
             return self._shared(node, depth, path)
-        self._tensors += type(leaf) is View
-        return leaf
+        self._tensors += type(leaf) in (View, Unreadable)
+        is_array = self._rebuild and type(leaf) is View and kind is Call and node.name.startswith("numpy.")
+        return Placeholder(NUMPY_ARRAY, state=leaf) if is_array else leaf
 
     def _shared(self, node: Any, depth: int, path: int) -> Any:
         repeatable = self._repeatable.get(id(node))
@@ -129,12 +157,14 @@ class _Unfolder:
         if node.name in _SETS and type(first) is list:
             return self._set(_SETS[node.name], first, depth, path)
         if node.name not in _MAPPINGS:
-            return self._object(node, depth, path)
+            return self._rebuilt(node, depth, path) if self._rebuild else self._object(node, depth, path)
         pairs: list[Any] = first if type(first) is Pairs else []
         if type(first) is list:
             # How Python 2 saved an OrderedDict.
             pairs = [item for key, value in first for item in (key, value)]
         mapping = self._mapping(_MAPPINGS[node.name], pairs + (node.pairs or []), depth, path)
+        if self._rebuild and type(mapping) is dict and (factory := _FACTORIES.get(class_name(first))):
+            return defaultdict(factory, mapping)
         if type(mapping) is OrderedDict and type(node.state) is Pairs:
             tensors = self._tensors
             attributes = self.unfold(node.state, depth, path)
@@ -142,7 +172,13 @@ class _Unfolder:
                 vars(mapping)["_metadata"] = attributes["_metadata"]
         return mapping
 
-    def _each(self, nodes: Iterable[Any], depth: int, path: int) -> list[Any]:
+    def _each(self, nodes: Sequence[Any], depth: int, path: int) -> list[Any]:
+        if len(nodes) > _MANY:
+            self._admit(len(nodes))
+            if depth < MAX_NESTING and not self._repeats and _are_small_numbers(nodes):
+                self._values += len(nodes)
+                self._spend(len(nodes) * (path + 4))
+                return list(nodes)
         return [self.unfold(node, depth + 1, path + 4) for node in nodes]
 
     def _keys(self, nodes: list[Any], depth: int, path: int) -> tuple[list[Any], bool]:
@@ -171,6 +207,16 @@ class _Unfolder:
         members, usable = self._keys(nodes, depth, path)
         return kind(members) if usable else Placeholder(f"builtins.{kind.__name__}", state=members)
 
+    def _rebuilt(self, call: Call, depth: int, path: int) -> Any:
+        if parts := rebuilding.module_parts(call):
+            return rebuilding.state_dict(self._mapping(dict, parts, depth - 1, path))
+        # What a dense tensor loses too: that it is a parameter, and its attributes.
+        if call.name in PARAMETERS and call.args and type(call.args[0]) is Call:
+            return self.unfold(call.args[0], depth, path)
+        if call.name in FROM_TYPE and len(call.args) == 4 and class_name(call.args[1]) == "torch.Tensor":
+            call = Call(call.args[0], call.args[2])
+        return rebuilding.restated(self._object(call, depth, path), self._views)
+
     def _object(self, call: Call, depth: int, path: int) -> Placeholder:
         name, args, state = class_name(call.callee), call.args, call.state
         if name in FROM_TYPE and len(args) == 4 and type(args[2]) is tuple:
@@ -190,6 +236,13 @@ class _Unfolder:
             state = self.unfold(next(iter(parts.values()), None), depth + 1, path)
         self._objects -= 1
         return Placeholder(name or "operator.call", arguments, state)
+
+
+def _are_small_numbers(nodes: Sequence[Any]) -> bool:
+    kinds = set(map(type, nodes))
+    if kinds <= {float, bool, type(None)}:
+        return True
+    return kinds <= {int, float, bool} and max(map(abs, nodes)) < 1 << 64
 
 
 def _mirrors(pairs: Pairs | None, state: Any) -> bool:

@@ -11,7 +11,7 @@ from ..._tensors.dtypes import ELEMENT_SIZES
 from ..._tensors.info import MAX_RANK, Shape, TensorInfo, dense_strides, dim_order_of, same_strides
 from .pickles import Global, Pairs, Persistent
 
-_STORAGE_DTYPES = {
+STORAGE_DTYPES = {
     "Untyped": "uint8",
     "_Untyped": "uint8",
     "Bool": "bool",
@@ -61,14 +61,20 @@ class View(NamedTuple):
         return Entry(info, (tile,))
 
 
+class Unreadable(NamedTuple):
+    """A tensor that is not delivered, and words that follow its name to say why."""
+
+    reason: str
+
+
 @lru_cache(maxsize=64)
 def element_type(class_name: str) -> tuple[str, int, str | None]:
     kind = class_name.rpartition(".")[2].removesuffix("Storage")
     if kind in _QUANTIZED_SIZES:
         return "uint8", _QUANTIZED_SIZES[kind], kind.lower()
-    if kind not in _STORAGE_DTYPES:
+    if kind not in STORAGE_DTYPES:
         raise ValueError(f"it has the unknown storage type {class_name!r}")
-    return _STORAGE_DTYPES[kind], ELEMENT_SIZES[_STORAGE_DTYPES[kind]], None
+    return STORAGE_DTYPES[kind], ELEMENT_SIZES[STORAGE_DTYPES[kind]], None
 
 
 def is_size(value: Any) -> bool:

@@ -1,0 +1,167 @@
+"""Writes the pickle of a tree as `torch.save` would, without torch.
+
+A placeholder is written only as a type that we know. Any other would become a call in `torch.load`.
+"""
+
+from __future__ import annotations
+
+import pickle as op
+import re
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..._tensors import serializers, standard_types, torch_layouts
+from ..._tensors.info import TensorInfo
+from ..._tensors.tree import NUMPY_ARRAY, Placeholder, Ref, map_leaves
+from ...errors import FormatError
+from .known import named
+from .views import STORAGE_DTYPES
+
+_PROTOCOL = 2
+_STORAGE_KINDS = {dtype: kind for kind, dtype in STORAGE_DTYPES.items()}
+_QUANTIZED_KINDS = {kind.lower(): kind for kind in ("QInt8", "QUInt8", "QInt32", "QUInt4x2", "QUInt2x4")}
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray)
+_FACTORIES = (list, dict, set, int, float)
+_NO_HOOKS = b"ccollections\nOrderedDict\n)R"
+
+
+def dumps(tree: Any, tensors: Mapping[str, tuple[str, TensorInfo]]) -> bytes:
+    """`tensors` has the key of each one's storage. Raises `FormatError` for what cannot be written."""
+    return op.PROTO + bytes([_PROTOCOL]) + _Pickler(tensors).value(tree, "") + op.STOP
+
+
+def _plain(value: Any) -> bytes:
+    return op.dumps(value, _PROTOCOL)[2:-1]
+
+
+def _global(name: str) -> bytes:
+    module, _, member = name.rpartition(".")
+    return op.GLOBAL + f"{module}\n{member}\n".encode()
+
+
+def _tuple(*items: bytes) -> bytes:
+    return op.MARK + b"".join(items) + op.TUPLE
+
+
+def _call(name: str, *args: bytes) -> bytes:
+    return _global(name) + _tuple(*args) + op.REDUCE
+
+
+def _list(items: Iterable[bytes]) -> bytes:
+    return op.EMPTY_LIST + op.MARK + b"".join(items) + op.APPENDS
+
+
+def _storage(kind: str, key: str, info: TensorInfo, count: int) -> bytes:
+    return _tuple(_plain("storage"), _global(kind), *map(_plain, (key, info.device, count))) + op.BINPERSID
+
+
+def _layout(name: str) -> bytes:
+    return _call("torch.serialization._get_layout", _plain(f"torch.{name}"))
+
+
+class _Pickler:
+    def __init__(self, tensors: Mapping[str, tuple[str, TensorInfo]]) -> None:
+        self._tensors = tensors
+
+    def value(self, value: Any, name: str) -> bytes:
+        kind = type(value)
+        if kind in _PLAIN or isinstance(value, np.generic):
+            return _plain(value)
+        if kind is Ref:
+            return self._tensor(*self._tensors[value.name])
+        if kind in (list, tuple, set, frozenset):
+            items = [self.value(item, f"{name}{at}.") for at, item in enumerate(value)]
+            if kind in (set, frozenset):
+                return _call(f"builtins.{kind.__name__}", _list(sorted(items)))
+            return _list(items) if kind is list else _tuple(*items)
+        if isinstance(value, Mapping):
+            return self._mapping(value, name)
+        stand_in = value if kind is Placeholder else serializers.encoded(value)
+        if stand_in and (pickled := self._object(stand_in, name)):
+            return pickled
+        raise FormatError(
+            f"a PyTorch file cannot hold {name.removesuffix('.')!r}"
+            f" ({stand_in.name if stand_in else kind.__name__}); a .sblob file can. If it came from a"
+            " PyTorch file, try rebuild"
+        )
+
+    def _mapping(self, mapping: Mapping[Any, Any], name: str) -> bytes:
+        pairs = (self.value(key, name) + self.value(item, f"{name}{key}.") for key, item in mapping.items())
+        items = op.MARK + b"".join(pairs) + op.SETITEMS
+        if type(mapping) is Counter:
+            return _call("collections.Counter", op.EMPTY_DICT + items)
+        if type(mapping) is defaultdict and mapping.default_factory in _FACTORIES:
+            return _call("collections.defaultdict", _plain(mapping.default_factory)) + items
+        if type(mapping) is not OrderedDict:
+            return op.EMPTY_DICT + items
+        attributes = self._mapping(vars(mapping), name) + op.BUILD if vars(mapping) else b""
+        return _call("collections.OrderedDict") + items + attributes
+
+    def _tensor(self, key: str, info: TensorInfo) -> bytes:
+        layout = (*map(_plain, (0, info.shape, info.strides, False)), _NO_HOOKS)
+        if kind := _STORAGE_KINDS.get(info.dtype):
+            storage = _storage(f"torch.{kind}Storage", key, info, info.numel)
+            return _call("torch._utils._rebuild_tensor_v2", storage, *layout)
+        storage = _storage("torch.storage.UntypedStorage", key, info, info.nbytes)
+        return _call("torch._utils._rebuild_tensor_v3", storage, *layout, _global(f"torch.{info.dtype}"))
+
+    def _object(self, inert: Placeholder, name: str) -> bytes | None:
+        state: Any = None if inert.args else inert.state
+        match inert.name, state:
+            case marker, Ref() as tensor if marker == NUMPY_ARRAY:
+                return self.value(tensor, name)
+            case "torch.dtype" | "torch.qscheme", str() as constant if _is_constant(constant):
+                return _global(f"torch.{constant}")
+            case "torch.layout", str() as layout:
+                return _layout(layout)
+            case "torch.device", str() as device:
+                return _call("torch.device", _plain(device))
+            case "torch.Size", list() as sizes:
+                return _call("torch.Size", self.value(tuple(sizes), name))
+            case "torch.TorchVersion", str() as version:
+                return _plain(version)
+            case "python.Namespace" | "python.SimpleNamespace", dict():
+                kind = "argparse.Namespace" if inert.name == "python.Namespace" else "types.SimpleNamespace"
+                return _call(kind) + self.value(state, name) + op.BUILD
+            case "python.deque", {"items": list() as items, "maxlen": int() | None as maxlen}:
+                return _call("collections.deque", self.value(items, name), _plain(maxlen))
+            case torch_layouts.SPARSE, {"layout": str() as layout, "shape": list() as shape}:
+                parts = [state.get(part) for part in torch_layouts.SPARSE_PARTS.get(layout, ())]
+                parts.append(Placeholder("torch.Size", state=shape))
+                parts += [state.get("coalesced")] if layout == "sparse_coo" else []
+                data = self.value(tuple(parts), name)
+                return _call("torch._utils._rebuild_sparse_tensor", _layout(layout), data)
+            case torch_layouts.QUANTIZED, {"int_repr": Ref(), "dtype": str(), "shape": list()}:
+                return self._quantized(state, name)
+        if not inert.name.startswith(("python.", "numpy.", "enum:")) or _has_tensors(inert):
+            return None
+        value = standard_types.restored(inert)
+        return None if isinstance(value, Placeholder) else _plain(value)
+
+    def _quantized(self, state: Mapping[str, Any], name: str) -> bytes | None:
+        key, info = self._tensors[state["int_repr"].name]
+        if state["dtype"] not in _QUANTIZED_KINDS:
+            return None
+        storage = _storage(f"torch.{_QUANTIZED_KINDS[state['dtype']]}Storage", key, info, info.numel)
+        is_packed = info.shape != tuple(state["shape"])
+        whole = TensorInfo(info.name, info.dtype, state["shape"]) if is_packed else info
+        scaling = [state.get(part) for part in ("scale", "zero_point", "axis")]
+        scheme = "per_tensor_affine" if scaling[2] is None else "per_channel_affine"
+        parameters = (Placeholder("torch.qscheme", state=scheme), *scaling[: 2 if scaling[2] is None else 3])
+        layout = map(_plain, (0, whole.shape, whole.strides))
+        arguments = (storage, *layout, self.value(parameters, name), op.NEWFALSE, _NO_HOOKS)
+        return _call("torch._utils._rebuild_qtensor", *arguments)
+
+
+def _is_constant(name: str) -> bool:
+    is_scheme = re.fullmatch(r"per_(tensor|channel)_\w+", name, re.ASCII)
+    return bool(is_scheme) or (name.isidentifier() and named(f"torch.{name}").name == "torch.dtype")
+
+
+def _has_tensors(inert: Placeholder) -> bool:
+    found: list[Any] = []
+    map_leaves(inert.state, lambda _, leaf: found.append(leaf), enter_placeholders=False)
+    return any(isinstance(leaf, Ref | Placeholder) for leaf in found)

@@ -1,0 +1,113 @@
+"""Writes the zip container from front to back, laid out as torch lays it out.
+
+`zipfile` would checksum every byte a second time, and cannot align a member that may need zip64.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping
+from typing import Any, BinaryIO
+
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from ..._manifest import Contents, Item
+from ..._tensors.dtypes import ELEMENT_SIZES
+from ..._tensors.tree import DROP, Ref, map_leaves
+from ...errors import FormatError
+from .. import note
+from ..base import Writer, refuse_beyond_tensors
+from ..ziparchive import CENTRAL_HEADER, END_MAGIC, LOCAL_HEADER, MAGIC, OVERFLOW, STORED, Member
+from . import pickling
+from .zipped import ALIGNMENT, NOTE, PICKLE, TORCH_FLAGS
+
+_TOP = "archive/"
+_ZIP64_VERSION = 45
+_DTYPES = [dtype for dtype in ELEMENT_SIZES if not dtype.startswith("void")]
+
+
+def _pickle_of(contents: Contents) -> bytes:
+    tensors = {
+        name: (str(key), item.info)
+        for key, item in enumerate(contents.items)
+        for name in (item.info.name, *item.aliases)
+    }
+    flat = {name: Ref(name) for name in tensors}
+    if contents.tree is not DROP:
+        named: dict[str, None] = {}
+        map_leaves(contents.tree, lambda _, leaf: isinstance(leaf, Ref) and named.setdefault(leaf.name))
+        if named.keys() != flat.keys():
+            raise FormatError("nested values cannot be spread over several PyTorch files; .sblob shards can")
+    return pickling.dumps(flat if contents.tree is DROP else contents.tree, tensors)
+
+
+class TorchWriter(Writer):
+    keeps_ties = True
+    keeps_dim_order = True
+
+    def __init__(self, file: BinaryIO, contents: Contents) -> None:
+        super().__init__(file, contents)
+        self._at = 0
+        self._members: list[Member] = []
+        self._keys = {item.info.name: key for key, item in enumerate(contents.items)}
+        small = {PICKLE: _pickle_of(contents), "byteorder": b"little", "version": b"3\n"}
+        if contents.metadata or contents.save_id:
+            small[NOTE] = note.encode(contents)
+        for name, data in small.items():
+            self._add(name, len(data), 0, memoryview(data), crc32(data))
+
+    @classmethod
+    def check(cls, contents: Contents) -> None:
+        refuse_beyond_tensors(Contents(contents.items), "a PyTorch file", _DTYPES)
+        note.check(contents, "a PyTorch file")
+        _pickle_of(contents)
+
+    @classmethod
+    def adapt_metadata(cls, metadata: Mapping[str, Any]) -> dict[str, Any]:
+        return note.adapt_metadata(metadata)
+
+    def write(self, item: Item, start: int, data: memoryview, crc: int) -> None:
+        self._add(f"data/{self._keys[item.info.name]}", item.info.nbytes, start, data, crc)
+
+    def _put(self, data: bytes | memoryview) -> None:
+        self.file.write(data)
+        self._at += len(data)
+
+    def _add(self, name: str, size: int, start: int, data: memoryview, crc: int) -> None:
+        if not start:
+            self._members.append(Member(_TOP + name, TORCH_FLAGS, STORED, 0, size, size, self._at))
+            self._put(_local_header(self._members[-1]))
+        member = self._members[-1]
+        member.crc = crc32_combine(member.crc, crc, len(data))
+        self._put(data)
+        if start + len(data) == size:
+            layout = "<4sIQQ" if _zip64_field(member) else "<4sIII"
+            self._put(struct.pack(layout, b"PK\x07\x08", member.crc, size, size))
+
+    def finish(self) -> None:
+        start, count = self._at, len(self._members)
+        self._put(b"".join(map(_central_header, self._members)))
+        end, length = self._at, self._at - start
+        versions = (_ZIP64_VERSION, _ZIP64_VERSION)
+        self._put(struct.pack("<4sQHH8xQQQQ", b"PK\x06\x06", 44, *versions, count, count, length, start))
+        self._put(struct.pack("<4s4xQI", b"PK\x06\x07", end, 1))
+        narrow = (min(count, 0xFFFF), min(count, 0xFFFF), min(length, OVERFLOW), min(start, OVERFLOW))
+        self._put(struct.pack("<4s4xHHII2x", END_MAGIC, *narrow))
+
+
+def _zip64_field(member: Member) -> bytes:
+    wide = [number for number in (member.size, member.size, member.header) if number >= OVERFLOW]
+    return struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
+
+
+def _local_header(member: Member) -> bytes:
+    name, extra = member.name.encode(), _zip64_field(member)
+    padding = -(member.header + LOCAL_HEADER.size + len(name) + len(extra) + 4) % ALIGNMENT
+    extra += struct.pack(f"<2sH{padding}x", b"FB", padding)
+    return LOCAL_HEADER.pack(MAGIC, member.flags, member.method, len(name), len(extra)) + name + extra
+
+
+def _central_header(member: Member) -> bytes:
+    name, extra, size = member.name.encode(), _zip64_field(member), min(member.size, OVERFLOW)
+    fields = (member.flags, member.method, member.crc, size, size, len(name), len(extra), 0)
+    return CENTRAL_HEADER.pack(b"PK\x01\x02", *fields, min(member.header, OVERFLOW)) + name + extra
