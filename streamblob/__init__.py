@@ -5,17 +5,22 @@ names in `__all__`, here and in `streamblob.sync` and `streamblob.torch`, are th
 """
 
 from . import _public_names, sync
+from ._api import auditing as _auditing
 from ._api import converting as _converting
+from ._api import examining as _examining
 from ._api import loading as _loading
 from ._api import saving as _saving
 from ._api import snapshots as _snapshots
 from ._api import streaming as _streaming
 from ._api import verifying as _verifying
+from ._api.auditing import Finding
 from ._api.checkpoint import Checkpoint
 from ._api.creating import Writer as _Writer
+from ._api.examining import Diff
 from ._api.jobs import awaited as _awaited
 from ._api.weights import Weights
 from ._report import Report
+from ._run.statistics import Change, Stats
 from ._series.series import Series as _Series
 from ._tensors.blob import TensorBlob
 from ._tensors.dist import DistTensorView
@@ -30,6 +35,7 @@ from .errors import (
     DeviceError,
     FormatError,
     MismatchError,
+    NotFiniteError,
     SourceError,
     StreamBlobError,
     TruncatedError,
@@ -49,18 +55,25 @@ snapshot = _awaited(_snapshots.snapshot)
 convert = _awaited(_converting.convert)
 verify = _awaited(_verifying.verify)
 seal = _awaited(_verifying.seal)
+audit = _auditing.audit
+diff = _awaited(_examining.diff)
 
 __all__ = [
+    "Change",
     "Checkpoint",
     "ChecksumError",
     "DeviceError",
+    "Diff",
     "DistTensorView",
+    "Finding",
     "FormatError",
     "MismatchError",
+    "NotFiniteError",
     "Part",
     "Placeholder",
     "Report",
     "SourceError",
+    "Stats",
     "StreamBlobError",
     "TensorBlob",
     "TensorInfo",
@@ -69,8 +82,10 @@ __all__ = [
     "Tuning",
     "UnverifiedError",
     "Weights",
+    "audit",
     "convert",
     "create",
+    "diff",
     "load",
     "load_into",
     "open",

@@ -22,6 +22,9 @@ class Report:
         unexpected: the tensors that `load_into` was told to skip because they have no target.
         passed_over: the other files of tensors in the folder that was read, which are not its model.
         unreadable: the parts of the checkpoint that cannot be read, and were left out.
+        dropped: the tensors and other values that `convert` left out, by their names in the source.
+        replaced: the files that `convert` wrote over or removed.
+        unmatched: its patterns that matched nothing.
         step: the step that a series loaded.
     """
 
@@ -36,4 +39,7 @@ class Report:
     unexpected: tuple[str, ...] = ()
     passed_over: tuple[str, ...] = ()
     unreadable: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()
+    replaced: tuple[str, ...] = ()
+    unmatched: tuple[str, ...] = ()
     step: int | None = None

@@ -92,6 +92,18 @@ class UnverifiedError(StreamBlobError):
     """Checksums were required and a file has none."""
 
 
+class NotFiniteError(StreamBlobError):
+    """Finite values were required, and a NaN or an infinity was found.
+
+    Attributes:
+        tensors: those that hold one.
+    """
+
+    def __init__(self, message: str, *, tensors: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.tensors = tuple(tensors)
+
+
 class MismatchError(StreamBlobError):
     """The names, shapes or dtypes asked for do not fit the checkpoint."""
 

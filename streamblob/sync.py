@@ -1,7 +1,9 @@
 """The blocking twins of streamblob's calls. Ctrl-C cancels them, and returns once nothing is running."""
 
 from . import _public_names
+from ._api import auditing as _auditing
 from ._api import converting as _converting
+from ._api import examining as _examining
 from ._api import loading as _loading
 from ._api import saving as _saving
 from ._api import snapshots as _snapshots
@@ -24,11 +26,15 @@ snapshot = _blocking(_snapshots.snapshot)
 convert = _blocking(_converting.convert)
 verify = _blocking(_verifying.verify)
 seal = _blocking(_verifying.seal)
+audit = _auditing.blocking_audit
+diff = _blocking(_examining.diff)
 
 __all__ = [
     "Checkpoint",
+    "audit",
     "convert",
     "create",
+    "diff",
     "load",
     "load_into",
     "open",

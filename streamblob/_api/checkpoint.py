@@ -17,14 +17,16 @@ from .._open.opener import Opened
 from .._open.parsing import read_small
 from .._plan.wanted import Select
 from .._report import Report
+from .._run.statistics import Stats
 from .._tensors.info import TensorInfo
 from .._tuning import Tuning
 from .._workers import entered, in_worker
 from .bridge import Progress
+from .examining import Names, fingerprint_from, stats_from
 from .jobs import AsyncResource, BlockingResource, Job, Resource, awaited, blocking
 from .loading import Request, Strictness, fill_from, load_from
 from .sources import Origin, Source, StorageOptions, Stored, Use, Verify
-from .streaming import BlockingStream, Producer, Stream, consumed_by
+from .streaming import BlockingStream, Order, Producer, Stream, consumed_by
 from .weights import Weights, extras_of
 
 
@@ -105,7 +107,9 @@ class _Checkpoint(Resource):
         variant: str | None = None,
     ) -> None:
         super().__init__()
-        self._stored = Stored(source, format, storage_options, verify, rebuild=rebuild, owner=owner, variant=variant)
+        self._stored = Stored(
+            source, format, storage_options, verify, rebuild=rebuild, owner=owner, variant=variant
+        )
         self._files = _SharedFiles()
         self._opened: Opened | None = None
 
@@ -154,12 +158,15 @@ class _Checkpoint(Resource):
         framework: str | None = None,
         select: Select = None,
         dtype: Any = None,
+        order: Order = None,
         verify: Verify = "auto",
         tuning: Tuning | None = None,
         progress: Progress | None = None,
     ) -> Producer:
         """As `streamblob.stream`."""
-        return Producer(self._origin(verify), Request(device, framework, select, dtype, tuning), progress)
+        return Producer(
+            self._origin(verify), Request(device, framework, select, dtype, tuning), progress, order
+        )
 
     def _load_into(
         self,
@@ -174,6 +181,28 @@ class _Checkpoint(Resource):
     ) -> Job[Report]:
         """As `streamblob.load_into`."""
         return fill_from(self._origin(verify), targets, missing, unexpected, select, tuning, progress)
+
+    def _stats(
+        self,
+        *,
+        select: Names = None,
+        verify: Verify = "auto",
+        tuning: Tuning | None = None,
+        progress: Progress | None = None,
+    ) -> Job[dict[str, Stats]]:
+        """Read each tensor, checked and in bounded memory, for its `Stats`. Raw blocks have none."""
+        return stats_from(self._origin(verify), select, tuning, progress)
+
+    def _fingerprint(
+        self,
+        *,
+        select: Names = None,
+        verify: Verify = "auto",
+        tuning: Tuning | None = None,
+        progress: Progress | None = None,
+    ) -> Job[str]:
+        """A sha256 of the tensors' names, dtypes, shapes and values, whatever the format and the sharding."""
+        return fingerprint_from(self._origin(verify), select, tuning, progress)
 
     def _read_beside(self, name: str) -> Job[bytes]:
         """A small file from the checkpoint's folder, such as config.json, in whatever storage that is.
@@ -201,6 +230,8 @@ class Checkpoint(_Checkpoint, AsyncResource):
     load = awaited(_Checkpoint._load)
     stream = consumed_by(Stream, _Checkpoint._stream)
     load_into = awaited(_Checkpoint._load_into)
+    stats = awaited(_Checkpoint._stats)
+    fingerprint = awaited(_Checkpoint._fingerprint)
     read_beside = awaited(_Checkpoint._read_beside)
 
 
@@ -210,4 +241,6 @@ class BlockingCheckpoint(_Checkpoint, BlockingResource):
     load = blocking(_Checkpoint._load)
     stream = consumed_by(BlockingStream, _Checkpoint._stream)
     load_into = blocking(_Checkpoint._load_into)
+    stats = blocking(_Checkpoint._stats)
+    fingerprint = blocking(_Checkpoint._fingerprint)
     read_beside = blocking(_Checkpoint._read_beside)

@@ -13,7 +13,7 @@ from .._devices.placement import DeviceOption, Placement
 from .._meter import Meter
 from .._plan.outputs import Outputs, fresh_outputs
 from .._plan.targets import Targets
-from .._plan.wanted import Select, read_dtype, read_select, wanted_from
+from .._plan.wanted import Select, read_cast, read_select, wanted_from
 from .._report import Report
 from .._run.reading import Filled, Reading
 from .._tensors.tree import DROP
@@ -38,7 +38,7 @@ class Request:
     ) -> None:
         self.choice = read_select(select)
         self.renames = isinstance(select, Mapping)
-        self.dtype = read_dtype(dtype)
+        self.dtype = read_cast(dtype)
         self.placement = Placement(device, framework)
         self.tuning = tuning
         self.meter = Meter()
@@ -49,9 +49,11 @@ class Request:
         """Whether it names no tensor, and so can take them as a pipe brings them."""
         return not isinstance(self.choice, dict)
 
-    def outputs(self, catalog: Catalog, *, keep_order: bool = False) -> Outputs:
+    def outputs(self, catalog: Catalog, *, keep_order: bool = False, by_name: bool = False) -> Outputs:
         unreadable.pass_over(catalog, self.choice)
         wanted = wanted_from(catalog, self.choice)
+        if by_name:
+            wanted = wanted.only(sorted(wanted.keys))
         if repeated := self.keys and [key for key in wanted.keys if key in self.keys]:
             raise FormatError(f"{catalog.name}: holds {some_of(repeated)} more than once")
         self.keys.update(dict.fromkeys(wanted.keys))
@@ -80,7 +82,8 @@ def load(
             to one of those.
         framework: `"numpy"` (the default on the host), `"cupy"` (on a GPU) or `"torch"`.
         select: names and `Part`s, a function from name to bool, or a mapping from result key to either.
-        dtype: casts float16, bfloat16, float32 and float64 tensors, and leaves the rest.
+        dtype: casts float16, bfloat16, float32 and float64 tensors, and leaves the rest. It may be a
+            function from the `TensorInfo` of each of those to a dtype, or to None to leave it.
         verify: `"auto"` checks every checksum there is, `"require"` refuses a file with none.
         rebuild: for a PyTorch file, make `tree()` give standard types, sparse and quantized tensors and
             a module's state dict, where it would give a `Placeholder`. No code runs from the file.

@@ -43,6 +43,7 @@ class Origin(ABC):
         self.verify = verify
         self.gpus: set[int] = set()
         self.passed_over: tuple[str, ...] = ()
+        self.is_piecemeal = False
         self._unreadable: dict[str, str] = {}
 
     @abstractmethod
@@ -132,6 +133,7 @@ class Stored(Origin):
         may_arrive = piecemeal and len(self._locations) == 1
         async with entered(ExitStack()) as resources:
             if may_arrive and (segments := await in_worker(self._segments, resources)):
+                self.is_piecemeal = True
                 while catalog := await in_worker(self._next_catalog, segments):
                     await use(self.admitted(catalog))
                     del catalog

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, Literal, NamedTuple, ParamSpec, Self, TypeVar
 
 from .._catalog import Catalog
 from .._devices.blob import LoadedBlob
@@ -15,51 +15,76 @@ from .._run.read_ahead import ReadAhead
 from .._run.reading import Filled, Reading
 from .._tensors.blob import TensorBlob
 from .._tensors.info import renamed
+from .._tensors.tree import DROP
 from .._tuning import Tuning
 from .._workers import in_worker
 from .bridge import ENDED, Call, Progress
 from .jobs import described_as
 from .loading import Request
 from .sources import Origin, Source, StorageOptions, Stored, Verify
+from .weights import extras_of
 
 P = ParamSpec("P")
 S = TypeVar("S")
 
+Order = Literal["name"] | None
+
 _OPEN = object()
+
+
+class _Delivery(NamedTuple):
+    blob: TensorBlob
+    room: int
+    report: Report | None = None
 
 
 class Producer:
     """The engine's side of a stream. It never refers to the consumer's, which can so be collected."""
 
-    def __init__(self, origin: Origin, request: Request, progress: Progress | None) -> None:
+    def __init__(
+        self, origin: Origin, request: Request, progress: Progress | None, order: Order = None
+    ) -> None:
+        if order not in (None, "name"):
+            raise ValueError(f'order must be "name" or None, not {order!r}')
         self.metadata: dict[str, Any] = {}
+        self.tree: Any = DROP
         self.read_ahead = ReadAhead(request.tuning)
         self._origin = origin
         self._request = request
         self._progress = progress
+        self._by_name = order == "name"
 
     def start(self) -> Call[Report]:
         return Call(self._work, self._request.meter, self._progress)
 
     async def _work(self, call: Call[Report]) -> Report:
-        request = self._request
+        request, delivered = self._request, 0
+        keep_order = self._by_name or not request.is_open_ended
+        # It goes with the report, because a loop over `zip` never asks its other streams for their end.
+        last: list[_Delivery] = []
 
         async def deliver(batch: Filled) -> None:
+            nonlocal delivered
             # Tied names share one memory, whose room is freed with the first of them.
-            call.post(
-                *(
-                    (
-                        LoadedBlob(renamed(form.info, key), memory, form.place.device),
-                        0 if at else form.info.nbytes,
-                    )
-                    for keys, form, memory in batch.memories()
-                    for at, key in enumerate(keys)
+            blobs = [
+                _Delivery(
+                    LoadedBlob(renamed(form.info, key), memory, form.place.device),
+                    0 if at else form.info.nbytes,
                 )
-            )
+                for keys, form, memory in batch.memories()
+                for at, key in enumerate(keys)
+            ]
+            delivered += len(blobs)
+            if blobs and delivered == len(request.keys) and not self._origin.is_piecemeal:
+                last.append(blobs.pop())
+            call.post(*blobs)
 
         async def use(catalog: Catalog) -> None:
             self.metadata.update(catalog.metadata)
-            outputs = await in_worker(lambda: request.outputs(catalog, keep_order=not request.is_open_ended))
+            self.tree = catalog.tree
+            outputs = await in_worker(
+                lambda: request.outputs(catalog, keep_order=keep_order, by_name=self._by_name)
+            )
             call.post(_OPEN)
             reading = Reading(
                 catalog,
@@ -72,8 +97,11 @@ class Producer:
             await reading.run(deliver)
 
         await in_worker(request.placement.prepare)
-        await self._origin.use(use, request.meter, piecemeal=request.is_open_ended)
-        return self._origin.report(request.meter)
+        await self._origin.use(use, request.meter, piecemeal=not keep_order)
+        report = self._origin.report(request.meter)
+        if last:
+            call.post(last.pop()._replace(report=report))
+        return report
 
 
 def stream(
@@ -83,6 +111,7 @@ def stream(
     framework: str | None = None,
     select: Select = None,
     dtype: Any = None,
+    order: Order = None,
     verify: Verify = "auto",
     rebuild: bool = False,
     tuning: Tuning | None = None,
@@ -92,12 +121,16 @@ def stream(
 ) -> Producer:
     """Yield each tensor as a `TensorBlob` once it is complete and checked. Use it in a `with` block.
 
-    The order is that of `select` if it lists names, and otherwise that of the files. The readers stay
-    at most `Tuning.read_ahead` bytes, or one tensor, ahead of the consumer. Options and errors are those
-    of `load`; an error comes from asking for the next tensor, never in the midst of the loop's body.
+    The order is that of `select` if it lists names, and otherwise that of the files. With
+    `order="name"` it is sorted, and so the same for two checkpoints however they are sharded.
+    The readers stay at most `Tuning.read_ahead` bytes, or one tensor, ahead of the consumer.
+    Options and errors are those of `load`; an error comes from asking for the next tensor, never in the
+    midst of the loop's body.
     """
     request = Request(device, framework, select, dtype, tuning)
-    return Producer(Stored(source, format, storage_options, verify, rebuild=rebuild), request, progress)
+    return Producer(
+        Stored(source, format, storage_options, verify, rebuild=rebuild), request, progress, order
+    )
 
 
 class _Consumer:
@@ -115,6 +148,11 @@ class _Consumer:
         self._call: Call[Report] | None = None
         self._over = False
 
+    @property
+    def extras(self) -> dict[str, Any]:
+        """The values that are not tensors, by name; known when `metadata` is."""
+        return extras_of(self._producer.tree, {})
+
     def _start(self) -> Call[Report]:
         if self._call or self._over:
             raise RuntimeError("a stream can be used only once")
@@ -127,9 +165,10 @@ class _Consumer:
             self._over = True
             self.report = call.result()
         elif item is not _OPEN:
-            blob: TensorBlob = item[0]
-            self._producer.read_ahead.release(item[1])
-            return blob
+            delivery: _Delivery = item
+            self._producer.read_ahead.release(delivery.room)
+            self.report = delivery.report
+            return delivery.blob
         return None
 
 

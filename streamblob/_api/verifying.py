@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
+from .._catalog import Catalog
 from .._meter import Meter
 from .._open.opener import Opened
 from .._open.parsing import Parsed, parse_file
 from .._open.sets import parse_passed_over
 from .._report import Report
 from .._run.checking import check_all
+from .._run.statistics import require_finite
 from .._save import sealing
 from .._tuning import Tuning
 from .._workers import entered, in_worker, map_in_workers
@@ -28,6 +30,7 @@ _PARSING_WORKERS = 4
 def verify(
     source: Source,
     *,
+    finite: bool = False,
     tuning: Tuning | None = None,
     progress: Progress | None = None,
     format: str | None = None,
@@ -38,8 +41,12 @@ def verify(
     A list may hold several checkpoints. The files that a folder's model leaves out, such as an optimizer's
     state, are checked too if they have checksums.
 
+    Args:
+        finite: also read the values, and demand that none is a NaN or an infinity.
+
     Raises:
         ChecksumError: `tensors` names every damaged tensor, and `damaged` has each failed checksum.
+        NotFiniteError: `tensors` names those that are not.
         UnverifiedError: nothing is known to be damaged, but a file has no checksums.
     """
     meter = Meter()
@@ -47,8 +54,10 @@ def verify(
 
     async def work() -> Report:
         async with entered(ExitStack()) as resources:
-            needed, others = await _files_of(origin, resources, meter)
+            needed, others, catalogs = await _files_of(origin, resources, meter)
             await check_all([each.shard for each in needed + others], tuning, meter)
+            if finite:
+                await require_finite([each.without_checks() for each in catalogs()], tuning, meter)
         require_checksums_of([each.shard.file.name for each in needed if not each.shard.manifest.checked])
         return origin.report(meter)
 
@@ -84,7 +93,7 @@ def seal(
 
     async def work() -> Report:
         async with entered(ExitStack()) as resources:
-            needed, others = await _files_of(origin, resources, meter)
+            needed, others, _ = await _files_of(origin, resources, meter)
             digests = _digests(needed, sha256)
             files = [await in_worker(_with_own_checks, each) if replace else each for each in needed]
             checked = [each for each in files if each.shard.manifest.checked]
@@ -109,10 +118,11 @@ def seal(
 
 
 class _Files(NamedTuple):
-    """The files that make up the models, and the others that have checksums."""
+    """The files that make up the models, the others that have checksums, and catalogs of them all."""
 
     needed: list[Parsed]
     others: list[Parsed]
+    catalogs: Callable[[], list[Catalog]]
 
 
 async def _files_of(origin: Stored, resources: ExitStack, meter: Meter) -> _Files:
@@ -126,7 +136,12 @@ async def _files_of(origin: Stored, resources: ExitStack, meter: Meter) -> _File
     adapters = await in_worker(_adapters, checkpoints)
     needed |= {each.location.name: each for each in others if each.location.name in adapters}
     checked = [each for each in others if each.shard.manifest.checked and each.location.name not in needed]
-    return _Files(list(needed.values()), checked)
+
+    def catalogs() -> list[Catalog]:
+        beside = [Catalog([each.shard], each.location.name) for each in others]
+        return [*(opened.catalog for opened in checkpoints), *beside]
+
+    return _Files(list(needed.values()), checked, catalogs)
 
 
 def _adapters(checkpoints: Sequence[Opened]) -> set[str]:

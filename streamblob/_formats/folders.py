@@ -52,7 +52,7 @@ def only_model(
     weights = [name for name in names if is_weights(name, wanted) and may_be_model(name)]
     indexes = [name for name in weights if name.endswith(index.SUFFIX) and not is_outdated(name)]
     files = [name for name in weights if index.subject(name) == name]
-    candidates = indexes or sorted({_all_parts(name, first_only=True)[0] for name in files})
+    candidates = indexes or sorted({all_parts(name, first_only=True)[0] for name in files})
     if len(candidates) > 1:
         raise FormatError(
             f"{folder}: holds more than one model ({some_of(candidates)}); name the one you want"
@@ -64,15 +64,15 @@ def only_model(
             cause = "it is a diffusers pipeline, each of whose models has a subfolder"
         found = f"it has only {some_of(names)}" if names else "it has no files"
         raise FormatError(f"{folder}: no weights in this folder; {cause or found}")
-    return _all_parts(candidates[0])
+    return all_parts(candidates[0])
 
 
 def set_of(name: str) -> str | None:
     """What the numbered files of one checkpoint have in common."""
-    return _all_parts(name, first_only=True)[0] if _NUMBERED.fullmatch(name) else None
+    return all_parts(name, first_only=True)[0] if _NUMBERED.fullmatch(name) else None
 
 
-def _all_parts(name: str, *, first_only: bool = False) -> list[str]:
+def all_parts(name: str, *, first_only: bool = False) -> list[str]:
     numbered = _NUMBERED.fullmatch(name)
     if not numbered or not 0 < int(numbered[2]) <= int(numbered[3]):
         return [name]

@@ -47,6 +47,9 @@ class LocalPath(Location):
         with os_errors(self.name), os.scandir(self.path) as entries:
             return sorted(entry.name for entry in entries if entry.is_dir())
 
+    def exists(self) -> bool:
+        return os.path.lexists(self.path)
+
     def child(self, basename: str) -> Location:
         return self._beside(self.name, self.path, basename)
 

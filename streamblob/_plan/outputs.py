@@ -17,7 +17,7 @@ from .._tensors.memory import Memory
 from .._tensors.part import Selection
 from .._tensors.ties import numbered, tied
 from .moves import operation_of
-from .wanted import Wanted
+from .wanted import Cast, Wanted, cast_of
 
 _FORM = row_of("nbytes place is_as_stored operation width target_width")
 
@@ -117,7 +117,7 @@ def delivered_info(stored: TensorInfo, selection: Selection | None, dtype: str |
 
 
 def fresh_outputs(
-    columns: Columns, wanted: Wanted, placement: Placement, dtype: str | None, *, keep_order: bool = False
+    columns: Columns, wanted: Wanted, placement: Placement, dtype: Cast, *, keep_order: bool = False
 ) -> Outputs:
     """Outputs to allocate, in the order of the files unless told otherwise. Tied tensors get one.
 
@@ -125,7 +125,7 @@ def fresh_outputs(
     """
     keys, rows, selections = wanted
     layout = columns.tensors["layout"][rows]
-    if selections or placement.goes_by_name:
+    if selections or placement.goes_by_name or callable(dtype):
         numbers, forms = numbered(
             _form(key, columns.layouts[at], selections.get(key), placement, dtype)
             for key, at in zip(keys, layout.tolist(), strict=True)
@@ -142,9 +142,9 @@ def fresh_outputs(
 
 
 def _form(
-    key: str, stored: TensorInfo, selection: Selection | None, placement: Placement, dtype: str | None
+    key: str, stored: TensorInfo, selection: Selection | None, placement: Placement, dtype: Cast
 ) -> Form:
-    info = delivered_info(stored, selection, dtype)
+    info = delivered_info(stored, selection, cast_of(dtype, stored, key))
     place = placement.place_of(named := renamed(info, key))
     require_dtype(named, place)
     return Form.fresh(stored, selection, info, place)

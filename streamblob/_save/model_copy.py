@@ -48,6 +48,11 @@ class ModelCopy:
             if source.adapter and source.adapter not in source.choose().names:
                 self.adapter = source.location.child(source.adapter), self._for_adapter()
 
+    @property
+    def names(self) -> list[str]:
+        """Of the files that are written beside the weights."""
+        return [*self._files, *([self.adapter[1].location.basename] if self.adapter else [])]
+
     def _for_adapter(self) -> Destination:
         # PEFT reads no index.
         single = Destination(

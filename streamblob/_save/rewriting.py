@@ -11,14 +11,15 @@ from .._devices.placement import Placement
 from .._manifest import Contents, Item
 from .._meter import Meter
 from .._plan.outputs import delivered_info, fresh_outputs
-from .._plan.wanted import Choice, wanted_from
+from .._plan.wanted import Cast, cast_of, wanted_from
 from .._run.read_ahead import ReadAhead
 from .._run.reading import Filled, Reading
 from .._tensors.info import renamed
 from .._tensors.tree import DROP
 from .._workers import in_worker
-from ..errors import FormatError, MismatchError, some_of
+from ..errors import FormatError
 from .destination import Destination, Write
+from .reshaping import Reshaped
 from .values import tied_items
 
 
@@ -27,14 +28,14 @@ async def rewrite(
     destination: Destination,
     meter: Meter,
     *,
-    choice: Choice = None,
-    dtype: str | None = None,
+    reshaped: Reshaped | None = None,
+    dtype: Cast = None,
     metadata: Mapping[str, Any] | None = None,
+    dry_run: bool = False,
 ) -> list[str]:
     """Stream a catalog's tensors into a destination; return the names of the files written."""
+    choice, tree = (reshaped.choice, reshaped.tree) if reshaped else (None, catalog.tree)
     wanted = await in_worker(wanted_from, catalog, choice)
-    if choice is not None and not wanted.keys:
-        raise MismatchError(f"select matches none of the tensors of {catalog.name}: {some_of(catalog.rows)}")
     placement = Placement("cpu", None)
     tuning = destination.tuning
 
@@ -54,21 +55,26 @@ async def rewrite(
         meter.absorb(reading_meter)
 
     def item_of(key: str, row: int) -> tuple[Item, Hashable]:
-        selection = wanted.selections.get(key)
-        info = renamed(delivered_info(catalog.columns.layout(row), selection, dtype), key)
-        return Item(info), (int(catalog.columns.tensors["tie"][row]), selection)
+        selection, stored = wanted.selections.get(key), catalog.columns.layout(row)
+        info = renamed(delivered_info(stored, selection, cast_of(dtype, stored, key)), key)
+        return Item(info), (int(catalog.columns.tensors["tie"][row]), selection, info.dtype)
 
     def lay_out() -> list[Contents]:
         items = tied_items(map(item_of, wanted.keys, wanted.rows.tolist()))
         kept = {**destination.writer.adapt_metadata(catalog.metadata), **(metadata or {})}
         tensors_alone = destination.lay_out(items, DROP, kept)
-        if choice is not None or catalog.tree is DROP:
+        if tree is DROP:
             return tensors_alone
         try:
-            return destination.lay_out(items, catalog.tree, kept)
+            return destination.lay_out(items, tree, kept)
         except FormatError as error:
             raise FormatError(
-                f"{error}. Or use select, which writes tensors and leaves the rest out"
+                f"{error}. Or use select, which writes tensors and leaves the rest out, or prefix or exclude"
             ) from None
 
-    return await destination.save(await in_worker(lay_out), fill, Caller(), meter)
+    files = await in_worker(lay_out)
+    if dry_run:
+        meter.bytes_delivered += sum(item.info.nbytes for contents in files for item in contents.items)
+        meter.note_unverified(catalog.unverified())
+        return []
+    return await destination.save(files, fill, Caller(), meter)

@@ -1,4 +1,4 @@
-"""The `streamblob` command. Exit status: 0 fine, 1 damaged or unreadable, 2 wrong usage."""
+"""The `streamblob` command. Exit status: 0 fine, 1 damaged or unreadable, 2 wrong usage, 3 different."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import typer
 import streamblob
 
 from .bench import bench
+from .diff import diff
 from .inspect import inspect
 from .reading import load, verify
 from .writing import convert, seal
@@ -20,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (load, inspect, verify, seal, convert, bench):
+for command in (load, inspect, diff, verify, seal, convert, bench):
     app.command()(command)
 
 

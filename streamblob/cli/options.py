@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import typer
@@ -20,7 +20,12 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result, or the err
 Format = Annotated[str | None, typer.Option("--format", help="The format, where the content does not tell.")]
 Device = Annotated[str, typer.Option(help="cpu, pinned, cuda, cuda:N or saved.")]
 Dtype = Annotated[
-    Literal["float16", "bfloat16", "float32", "float64"] | None, typer.Option(help="Cast float tensors.")
+    list[str] | None,
+    typer.Option(
+        metavar="[PATTERN=]DTYPE",
+        help="Cast float tensors, or those that match, to bf16, fp16, fp32 or fp64, or keep theirs. The last"
+        " pattern that matches counts.",
+    ),
 ]
 Select = Annotated[
     list[str] | None, typer.Option(metavar="PATTERN", help="Only tensors whose names match; may be repeated.")
@@ -54,7 +59,37 @@ def target_of(argument: str) -> Any:
     return sys.stdout.buffer if argument == "-" else argument
 
 
-def matcher(patterns: Sequence[str] | None) -> Callable[[str], bool] | None:
-    if not patterns:
-        return None
-    return lambda name: any(name == each or fnmatch.fnmatchcase(name, each) for each in patterns)
+def dtype_of(arguments: Sequence[str] | None) -> Any:
+    rules = [argument.rpartition("=") for argument in arguments or ()]
+    for _, _, dtype in rules:
+        if not re.fullmatch(r"keep|bf16|bfloat16|(f|fp|float)(16|32|64)", dtype):
+            raise ValueError(f"unknown dtype {dtype!r}; use bfloat16, float16, float32, float64 or keep")
+    dtypes = {pattern: None if dtype == "keep" else dtype for pattern, _, dtype in rules}
+    usual = dtypes.pop("", None)
+
+    def dtype_for(info: Any) -> str | None:
+        return next((dtypes[each] for each in reversed(dtypes) if _matches(info.name, each)), usual)
+
+    return dtype_for if dtypes else usual
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+
+
+class Patterns:
+    """A function of a name, which remembers the patterns that no name has matched."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._patterns = patterns
+        self.unmatched = dict.fromkeys(patterns)
+
+    def __call__(self, name: str) -> bool:
+        matching = [pattern for pattern in self._patterns if _matches(name, pattern)]
+        for pattern in matching:
+            self.unmatched.pop(pattern, None)
+        return bool(matching)
+
+
+def matcher(patterns: Sequence[str] | None) -> Patterns | None:
+    return Patterns(patterns) if patterns else None

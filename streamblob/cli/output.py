@@ -8,10 +8,12 @@ import math
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+import numpy as np
 import typer
 
 import streamblob as sb
@@ -40,8 +42,8 @@ def say(line: str, *, aside: bool = False) -> None:
     print(printable(line).encode(file.encoding, "backslashreplace").decode(file.encoding), file=file)
 
 
-def print_json(document: Mapping[str, Any], *, aside: bool = False) -> None:
-    print(json.dumps(_plain(document), indent=2), file=sys.stderr if aside else sys.stdout)
+def print_json(document: Mapping[str, Any], *, aside: bool = False, indent: int | None = 2) -> None:
+    print(json.dumps(_plain(document), indent=indent), file=sys.stderr if aside else sys.stdout)
 
 
 def _plain(value: Any) -> Any:
@@ -50,6 +52,8 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+        return _plain(value.item())
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     if isinstance(value, int):
@@ -95,7 +99,9 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
 def exit_on_error(as_json: bool, *, aside: bool = False) -> Iterator[None]:
     """End the command with one line and its exit status, instead of a traceback."""
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"streamblob: {message}", aside=True)
+            yield
         sys.stdout.flush()
     except KeyboardInterrupt:
         say("streamblob: interrupted", aside=True)
@@ -110,22 +116,24 @@ def exit_on_error(as_json: bool, *, aside: bool = False) -> Iterator[None]:
         _fail(error, 2, as_json, aside)
 
 
-def _fail(error: Exception, status: int, as_json: bool, aside: bool) -> NoReturn:
+def error_json(error: Exception) -> dict[str, Any]:
     named = isinstance(error, OSError) and error.filename
     message = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and named else str(error)
+    document = {"ok": False, "verified": False, "error": type(error).__name__, "message": message}
+    if isinstance(error, sb.ChecksumError):
+        document["damaged"] = [
+            {"file": each.file, "tensors": each.tensors, "byte_range": each.byte_range}
+            for each in error.damaged
+        ]
+    elif isinstance(error, sb.NotFiniteError):
+        document["tensors"] = error.tensors
+    return document
+
+
+def _fail(error: Exception, status: int, as_json: bool, aside: bool) -> NoReturn:
+    document = error_json(error)
     if as_json:
-        document: dict[str, Any] = {
-            "ok": False,
-            "verified": False,
-            "error": type(error).__name__,
-            "message": message,
-        }
-        if isinstance(error, sb.ChecksumError):
-            document["damaged"] = [
-                {"file": each.file, "tensors": each.tensors, "byte_range": each.byte_range}
-                for each in error.damaged
-            ]
         print_json(document, aside=aside)
     if not (as_json and aside):
-        say(f"streamblob: {message}", aside=True)
+        say(f"streamblob: {document['message']}", aside=True)
     raise typer.Exit(status)

@@ -8,7 +8,7 @@ import typer
 
 import streamblob as sb
 
-from . import options, series
+from . import audit, options, series
 from .output import (
     counted,
     exit_on_error,
@@ -42,7 +42,7 @@ def load(
             given: dict[str, Any] = {
                 "device": options.device_of(device),
                 "framework": framework,
-                "dtype": dtype,
+                "dtype": options.dtype_of(dtype),
                 "select": options.matcher(select),
                 "verify": verify,
                 "tuning": sb.Tuning(workers=workers),
@@ -75,19 +75,31 @@ def _drain(source: Any, given: dict[str, Any]) -> tuple[int, sb.Report]:
 
 
 def verify(
-    sources: options.Sources, format_name: options.Format = None, as_json: options.Json = False
+    sources: options.Sources,
+    finite: Annotated[bool, typer.Option("--finite", help="Fail on a NaN or an infinity too.")] = False,
+    recursive: audit.Recursive = False,
+    format_name: options.Format = None,
+    as_json: options.Json = False,
 ) -> None:
     """Check every checksum, and list all that is damaged. A file with no checksums does not pass."""
     with exit_on_error(as_json):
+        if recursive:
+            return audit.audit(sources, format_name, as_json, finite=finite)
         if run := series.opened(sources):
-            return series.verify_steps(run, as_json)
+            return series.verify_steps(run, as_json, finite=finite)
         try:
             with progress_bar("Verifying") as progress:
-                report = sb.sync.verify(options.source_of(sources), format=format_name, progress=progress)
+                report = sb.sync.verify(
+                    options.source_of(sources), finite=finite, format=format_name, progress=progress
+                )
         except sb.ChecksumError as error:
             for each in () if as_json else error.damaged:
                 what = ", ".join(each.tensors) or "(outside the tensors)"
                 say(f"DAMAGED {what}: {each.file}, bytes {each.byte_range[0]} to {each.byte_range[1]}")
+            raise
+        except sb.NotFiniteError as error:
+            for name in () if as_json else error.tensors:
+                say(f"NOT FINITE {name}")
             raise
         if as_json:
             print_json(report_json(report))

@@ -15,7 +15,7 @@ from .output import counted, print_json, progress_bar, say, size_text
 T = TypeVar("T")
 
 _IN_A_STORE = re.compile(r"(?i)(?!https?:|hf:)\w+://.*")
-_DAMAGE = (sb.ChecksumError, sb.TruncatedError, sb.FormatError, FileNotFoundError)
+_DAMAGE = (sb.ChecksumError, sb.TruncatedError, sb.FormatError, sb.NotFiniteError, FileNotFoundError)
 
 
 def opened(sources: Sequence[str]) -> sb.sync.series | None:
@@ -75,16 +75,16 @@ def _described(path: str) -> dict[str, Any]:
         return {"path": path, **noted, "nbytes": sum(info.nbytes for info in checkpoint.tensors.values())}
 
 
-def _verify(path: str) -> None:
+def _verify(path: str, finite: bool) -> None:
     _described(path)
     with progress_bar(f"Verifying {os.path.basename(path)}") as progress:
-        sb.sync.verify(path, format="sblob", progress=progress)
+        sb.sync.verify(path, finite=finite, format="sblob", progress=progress)
 
 
-def verify_steps(run: sb.sync.series, as_json: bool) -> None:
+def verify_steps(run: sb.sync.series, as_json: bool, *, finite: bool) -> None:
     """Goes on past a damaged step, and raises one error for all."""
     steps, damage = [], {}
-    for step, error in _each_step(run, _verify):
+    for step, error in _each_step(run, lambda path: _verify(path, finite)):
         steps.append(step)
         if error:
             damage[step] = error

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+import dataclasses
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Annotated, Literal
 
 import typer
 
 import streamblob as sb
 
-from . import options
+from ..errors import some_of
+from . import audit, options
 from .output import (
     counted,
     exit_on_error,
@@ -17,6 +22,7 @@ from .output import (
     report_json,
     say,
     say_passed_over,
+    size_text,
     speed_text,
 )
 
@@ -30,11 +36,18 @@ def seal(
         list[str] | None,
         typer.Option(metavar="[NAME=]HEX", help="Seal only if the file has this hash; one for each file."),
     ] = None,
+    recursive: audit.Recursive = False,
     format_name: options.Format = None,
     as_json: options.Json = False,
 ) -> None:
     """Write NAME.crc32 beside each file that has no checksums. The file itself is never touched."""
     with exit_on_error(as_json):
+        if recursive:
+            if replace or sha256:
+                raise ValueError(
+                    "--replace and --sha256 are for one checkpoint, and do not go with --recursive"
+                )
+            return audit.audit(sources, format_name, as_json, seal=True)
         digests = {name: digest for name, _, digest in (each.rpartition("=") for each in sha256 or ())}
         if "" in digests and len(sha256 or ()) > 1:
             raise ValueError("several --sha256 options must each name their file: NAME=HEX")
@@ -63,6 +76,25 @@ def convert(
     ],
     dtype: options.Dtype = None,
     select: options.Select = None,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Leave out what matches or lies under it; may be repeated."),
+    ] = None,
+    prefix: Annotated[str, typer.Option(help="Only the names that begin so, less that beginning.")] = "",
+    rename: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OLD=NEW", help="Each * stands for the same text in both; may be repeated."),
+    ] = None,
+    config: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Take a configuration and tokenizer from there.")
+    ] = None,
+    layout: Annotated[
+        Literal["hub"] | None, typer.Option(help="Write what save_pretrained would, into an empty folder.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what it would do, and write nothing.")
+    ] = False,
+    no_clobber: Annotated[bool, typer.Option("--no-clobber", help="Refuse a target that is there.")] = False,
     max_shard_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="For a folder, as in 5GB.")
     ] = None,
@@ -79,12 +111,22 @@ def convert(
     # Standard output may be the checkpoint itself.
     aside = target == "-"
     with exit_on_error(as_json, aside=aside):
+        if malformed := [each for each in rename or () if "=" not in each]:
+            raise ValueError(f"--rename takes OLD=NEW, not {malformed[0]!r}")
+        selected = options.matcher(select)
         with progress_bar("Converting") as progress:
             report = sb.sync.convert(
                 options.source_of([source]),
                 options.target_of(target),
-                dtype=dtype,
-                select=options.matcher(select),
+                dtype=options.dtype_of(dtype),
+                select=selected,
+                exclude=exclude,
+                prefix=prefix,
+                rename=dict(each.split("=", 1) for each in rename or ()),
+                config=config,
+                layout=layout,
+                dry_run=dry_run,
+                no_clobber=no_clobber,
                 max_shard_size=max_shard_size,
                 chunk_size=chunk_size,
                 verify=verify,
@@ -93,13 +135,30 @@ def convert(
                 source_format=source_format,
                 progress=progress,
             )
+        if selected and selected.unmatched:
+            warnings.warn(f"nothing in {source} matches {some_of(selected.unmatched)}", stacklevel=1)
+            report = dataclasses.replace(report, unmatched=(*selected.unmatched, *report.unmatched))
         if as_json:
-            print_json(report_json(report), aside=aside)
+            print_json({**report_json(report), "dry_run": dry_run}, aside=aside)
             return
+        for line in _summary(report, target, dry_run):
+            say(line, aside=aside)
         say_passed_over(report.passed_over, aside=aside)
+
+
+def _summary(report: sb.Report, target: str, dry_run: bool) -> Iterator[str]:
+    if dry_run:
+        yield f"Would write {size_text(report.bytes_delivered)} to {target}"
+    else:
         wrote = report.written[0] if len(report.written) == 1 else counted(len(report.written), "file")
         outcome = "verified" if report.verified else "NOT verified"
-        say(
-            f"Wrote {wrote}: {speed_text(report.bytes_delivered, report.seconds)}, source {outcome}",
-            aside=aside,
-        )
+        yield f"Wrote {wrote}: {speed_text(report.bytes_delivered, report.seconds)}, source {outcome}"
+    if report.dropped:
+        groups = defaultdict(list)
+        for name in report.dropped:
+            groups[name.partition(".")[0]].append(name)
+        listed = [names[0] if len(names) == 1 else f"{key}.* ({len(names)})" for key, names in groups.items()]
+        verb = "Would drop" if dry_run else "Dropped"
+        yield f"{verb} {counted(len(report.dropped), 'value')}: {some_of(listed)}"
+    if report.replaced:
+        yield f"{'Would replace' if dry_run else 'Replaced'} {some_of(report.replaced)}"

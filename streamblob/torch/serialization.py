@@ -10,7 +10,6 @@ from typing import Any, Literal
 import torch
 
 from .. import DeviceError, Report, TensorInfo, Tuning, sync
-from .._tensors.serializers import with_arrays_marked
 
 MapLocation = str | torch.device | Mapping[str, Any] | Callable[[Any, str], Any] | None
 
@@ -110,4 +109,4 @@ def save(obj: Any, target: Any, *, format: str | None = None, **options: Any) ->
     name = os.fspath(target) if isinstance(target, os.PathLike) else getattr(target, "name", target)
     if format is None and not (isinstance(name, str) and name.lower().endswith(".safetensors")):
         format = "sblob"
-    return sync.save(target, with_arrays_marked(obj) if format == "sblob" else obj, format=format, **options)
+    return sync.save(target, obj, format=format, **options)

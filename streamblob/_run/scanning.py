@@ -1,0 +1,159 @@
+"""Passes the values of tensors through a few buffers, checked, however large the tensors are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._catalog import Catalog
+from .._devices.caller import Caller
+from .._meter import Meter
+from .._plan.targets import Targets
+from .._plan.wanted import wanted_from
+from .._tensors.info import Shape, TensorInfo
+from .._tensors.part import Part
+from .._tensors.view import TensorView
+from .._tuning import Tuning, round_up
+from .._workers import in_worker, together
+from .checking import check_all
+from .reading import Reading
+
+Bytes = NDArray[np.uint8]
+
+_BUFFER_BYTES = 32 << 20
+_BUFFERS = 4
+_LOCAL_WORKERS, _REMOTE_WORKERS = 4, 8
+
+
+class Scan(NamedTuple):
+    """Tensors of one shape, one from each catalog.
+
+    Attributes:
+        take: is given each one's next bytes, which are only lent, in a worker thread.
+        dim_order: in which the values come.
+    """
+
+    infos: tuple[TensorInfo, ...]
+    take: Callable[..., None]
+    dim_order: Shape
+
+    @property
+    def width(self) -> int:
+        return max(info.element_size for info in self.infos)
+
+
+class _Piece(NamedTuple):
+    scan: Scan
+    shape: Shape
+    region: tuple[slice, ...] | None = None
+
+    @property
+    def room(self) -> int:
+        return round_up(math.prod(self.shape) * self.scan.width)
+
+
+async def scan_all(
+    catalogs: Sequence[Catalog], scans: Sequence[Scan], tuning: Tuning | None, meter: Meter
+) -> None:
+    """Several tensors are scanned at once, and each from its first value to its last."""
+    for catalog in catalogs:
+        meter.note_unverified(catalog.unverified())
+    if any(scan.infos[0].numel * scan.width > _BUFFER_BYTES for scan in scans):
+        catalogs = [await _for_pieces(catalog, tuning, meter) for catalog in catalogs]
+    meter.expect(sum(info.nbytes for scan in scans for info in scan.infos))
+    workers = _REMOTE_WORKERS if any(catalog.sources.remote for catalog in catalogs) else _LOCAL_WORKERS
+    tuning = replace(tuning or Tuning(), workers=(tuning and tuning.workers) or workers)
+    runs = _runs(catalogs, scans)
+
+    async def work() -> None:
+        buffers = [np.empty(0, np.uint8) for _ in catalogs]
+        for run in runs:
+            for pieces in run:
+                if (room := sum(piece.room for piece in pieces)) > len(buffers[0]):
+                    buffers = [np.empty(max(room, _BUFFER_BYTES), np.uint8) for _ in catalogs]
+                sides = [
+                    await _read(catalog, side, pieces, buffers[side], tuning, meter)
+                    for side, catalog in enumerate(catalogs)
+                ]
+                await in_worker(_hand_over, pieces, sides)
+                meter.advance(sum(values.nbytes for side in sides for values in side))
+
+    await together([work] * (_BUFFERS - len(catalogs) + 1))
+
+
+async def _for_pieces(catalog: Catalog, tuning: Tuning | None, meter: Meter) -> Catalog:
+    """A checksum over many pieces, as a zip has, would be computed for each. So all are checked first."""
+    if catalog.sources.checks["length"].max(initial=0) <= _BUFFER_BYTES:
+        return catalog
+    await check_all(catalog.shards, tuning, meter)
+    return catalog.without_checks()
+
+
+def _runs(catalogs: Sequence[Catalog], scans: Sequence[Scan]) -> Iterator[Iterator[list[_Piece]]]:
+    """What one task does in a row: a buffer of small tensors, or all the pieces of a large one."""
+    small: list[_Piece] = []
+    filled = 0
+    for scan in scans:
+        whole = _Piece(scan, scan.infos[0].shape)
+        if whole.room > _BUFFER_BYTES:
+            decoded_whole = any(map(_is_decoded_whole, catalogs, scan.infos))
+            yield iter([[whole]]) if decoded_whole else ([piece] for piece in _pieces(scan))
+            continue
+        if filled + whole.room > _BUFFER_BYTES:
+            yield iter([small])
+            small, filled = [], 0
+        small.append(whole)
+        filled += whole.room
+    if small:
+        yield iter([small])
+
+
+def _is_decoded_whole(catalog: Catalog, info: TensorInfo) -> bool:
+    tiles = catalog.columns.tiles.get(catalog.rows[info.name], ())
+    extents = (extent for tile in tiles for extent in tile.storage.extents)
+    return any(extent.encoding and extent.size > _BUFFER_BYTES for extent in extents)
+
+
+def _pieces(scan: Scan) -> Iterator[_Piece]:
+    shape, steps, room = scan.infos[0].shape, {}, _BUFFER_BYTES // scan.width
+    for dim in reversed(scan.dim_order):
+        steps[dim] = max(1, min(shape[dim], room))
+        room //= shape[dim]
+    for starts in product(*(range(0, shape[dim], steps[dim]) for dim in scan.dim_order)):
+        at = dict(zip(scan.dim_order, starts, strict=True))
+        region = tuple(slice(at[dim], min(at[dim] + steps[dim], size)) for dim, size in enumerate(shape))
+        yield _Piece(scan, tuple(each.stop - each.start for each in region), region)
+
+
+async def _read(
+    catalog: Catalog, side: int, pieces: list[_Piece], buffer: Bytes, tuning: Tuning, meter: Meter
+) -> list[Bytes]:
+    choice: dict[str, str | Part] = {}
+    targets: dict[str, Any] = {}
+    values = []
+    at = 0
+    for key, piece in enumerate(pieces):
+        stored = piece.scan.infos[side]
+        info = TensorInfo("", stored.dtype, piece.shape, dim_order=piece.scan.dim_order)
+        values.append(buffer[at : at + info.nbytes])
+        choice[str(key)] = Part(stored.name, piece.region) if piece.region else stored.name
+        targets[str(key)] = TensorView(info, values[-1])
+        at += piece.room
+    match = Targets(targets).match(
+        catalog, wanted_from(catalog, choice), allow_missing=False, allow_unexpected=False
+    )
+    own = Meter()
+    await Reading(catalog, match.outputs, caller=Caller(), tuning=tuning, meter=own).run()
+    meter.bytes_read += own.bytes_read
+    return values
+
+
+def _hand_over(pieces: list[_Piece], sides: list[list[Bytes]]) -> None:
+    for piece, *values in zip(pieces, *sides, strict=True):
+        piece.scan.take(*values)

@@ -1,0 +1,60 @@
+"""`--recursive`, for `verify` and `seal`."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import streamblob as sb
+
+from .output import counted, error_json, print_json, say
+
+Recursive = Annotated[
+    bool,
+    typer.Option(
+        "--recursive", "-r", help="Every checkpoint under these folders or buckets, a line for each."
+    ),
+]
+
+
+def audit(
+    folders: Sequence[str],
+    format_name: str | None,
+    as_json: bool,
+    *,
+    seal: bool = False,
+    finite: bool = False,
+) -> None:
+    """Ends with status 1 unless every checkpoint is sound."""
+    if format_name:
+        raise ValueError("--recursive finds checkpoints by their suffixes, and takes no --format")
+    counts: Counter[str] = Counter()
+    for folder in folders:
+        before = counts.total()
+        for finding in sb.sync.audit(folder, seal=seal, finite=finite):
+            counts[finding.status] += 1
+            _print(finding, as_json)
+            sys.stdout.flush()
+        if counts.total() == before:
+            raise sb.FormatError(f"{folder}: there is no checkpoint under this folder")
+    tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
+    say(f"{counted(counts.total(), 'checkpoint')}: {tally}", aside=True)
+    if counts.keys() != {"sound"}:
+        raise typer.Exit(1)
+
+
+def _print(finding: sb.Finding, as_json: bool) -> None:
+    written = finding.report.written if finding.report else ()
+    if as_json:
+        outcome = error_json(finding.error) if finding.error else {"ok": True, "written": written}
+        print_json(
+            {"path": finding.path, "files": finding.files, "status": finding.status, **outcome}, indent=None
+        )
+        return
+    note = f": {finding.error}" if finding.error and finding.status != "no checksums" else ""
+    files = counted(len(finding.files), "file") + (", sealed now" if written else "")
+    say(f"{finding.status:17}  {finding.path} ({files}){note}")

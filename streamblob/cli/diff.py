@@ -1,0 +1,90 @@
+"""`streamblob diff`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import typer
+
+import streamblob as sb
+
+from . import options
+from .output import counted, exit_on_error, print_json, progress_bar, report_json, say
+
+_DIFFERENT = 3
+
+
+def diff(
+    first: Annotated[str, typer.Argument(metavar="A", help="A file, folder, index, URL or -.")],
+    second: Annotated[str, typer.Argument(metavar="B", help="Another, in any format.")],
+    tolerance: Annotated[
+        float | None,
+        typer.Option(help="Values that differ by at most this are equal, whatever their dtypes."),
+    ] = None,
+    prefix_a: Annotated[str, typer.Option(help="Only A's names that begin so, less that beginning.")] = "",
+    prefix_b: Annotated[str, typer.Option(help="The same for B.")] = "",
+    select: options.Select = None,
+    verify: options.Verify = "auto",
+    rebuild: options.Rebuild = False,
+    format_name: options.Format = None,
+    as_json: options.Json = False,
+) -> None:
+    """List the tensors that B adds, removes and changes. Status 0 if there are none, and 3 if there are."""
+    with exit_on_error(as_json):
+        with progress_bar("Comparing") as progress:
+            found = sb.sync.diff(
+                options.source_of([first]),
+                options.source_of([second]),
+                tolerance=tolerance,
+                prefixes=(prefix_a, prefix_b),
+                select=options.matcher(select),
+                verify=verify,
+                rebuild=rebuild,
+                format=format_name,
+                progress=progress,
+            )
+        _print_json(found) if as_json else _print_lines(found)
+    raise typer.Exit(0 if found.equal else _DIFFERENT)
+
+
+def _kind(info: sb.TensorInfo) -> dict[str, Any]:
+    return {"dtype": info.quantization or info.dtype, "shape": list(info.shape)}
+
+
+def _kind_text(info: sb.TensorInfo) -> str:
+    return "{dtype} {shape}".format(**_kind(info))
+
+
+def _print_json(found: sb.Diff) -> None:
+    changed = {
+        name: {"a": _kind(each.first), "b": _kind(each.second), "share": each.share, "largest": each.largest}
+        for name, each in found.changed.items()
+    }
+    print_json(
+        {
+            **report_json(found.report),
+            "equal": found.equal,
+            "added": {name: _kind(info) for name, info in found.added.items()},
+            "removed": {name: _kind(info) for name, info in found.removed.items()},
+            "changed": changed,
+            "unchanged": len(found.unchanged),
+        }
+    )
+
+
+def _print_lines(found: sb.Diff) -> None:
+    for label, infos in (("removed", found.removed), ("added  ", found.added)):
+        for name, info in infos.items():
+            say(f"{label} {name}: {_kind_text(info)}")
+    for name, change in found.changed.items():
+        before, after = _kind_text(change.first), _kind_text(change.second)
+        notes = [f"{before} -> {after}"] if before != after else []
+        if change.share is not None:
+            notes.append(f"{100 * change.share:.3g}% of values")
+        if change.largest:
+            notes.append(f"by up to {change.largest:.3g}")
+        say(f"changed {name}: {', '.join(notes)}")
+    counts = f"{len(found.added)} added, {len(found.removed)} removed, {len(found.changed)} changed"
+    same = f"{counted(len(found.unchanged), 'tensor')} equal"
+    outcome = "verified" if found.report.verified else "NOT verified"
+    say(f"Equal: {same}, {outcome}" if found.equal else f"Different: {counts}, {same}, {outcome}")
