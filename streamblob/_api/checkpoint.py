@@ -13,12 +13,15 @@ from .._catalog import Catalog
 from .._devices.placement import DeviceOption
 from .._formats.owners import Owner
 from .._meter import Meter
+from .._open.byte_ranges import byte_ranges
+from .._open.identity import identity
 from .._open.opener import Opened
 from .._open.parsing import read_small
-from .._plan.wanted import Select
+from .._plan.wanted import Select, read_select, wanted_from
 from .._report import Report
 from .._run.statistics import Stats
 from .._tensors.info import TensorInfo
+from .._tensors.part import Part
 from .._tuning import Tuning
 from .._workers import entered, in_worker
 from .bridge import Progress
@@ -204,6 +207,37 @@ class _Checkpoint(Resource):
         """A sha256 of the tensors' names, dtypes, shapes and values, whatever the format and the sharding."""
         return fingerprint_from(self._origin(verify), select, tuning, progress)
 
+    @cached_property
+    def ties(self) -> Mapping[str, str]:
+        """For each name that is tied to an earlier one, that earlier name."""
+        catalog = self._require_open().catalog
+        tie, firsts = catalog.columns.tensors["tie"].tolist(), dict[int, str]()
+        pairs = ((name, firsts.setdefault(tie[row], name)) for name, row in catalog.rows.items())
+        return MappingProxyType({name: first for name, first in pairs if name != first})
+
+    def byte_ranges(self, tensor: str | Part) -> list[tuple[int, int, int]]:
+        """What reading a tensor or a part of one touches, with all of each checksum's block.
+
+        Each range is a position in `files`, a start and an end. It includes any gaps within the part.
+        """
+        catalog = self._require_open().catalog
+        (key,), (row,), selections = wanted_from(catalog, read_select([tensor]))
+        region = selections[key].region if selections else None
+        return byte_ranges(catalog, catalog.columns[int(row)], region)
+
+    def _identity(self) -> Job[str]:
+        """Tells whether processes have opened the same files, or copies, without reading the tensors.
+
+        It digests their layout and checksums, and of a file that has none, 4 KiB of samples.
+        """
+        catalog = self._require_open().catalog
+
+        def compute() -> str:
+            with self._files.in_use():
+                return identity(catalog)
+
+        return Job(lambda: in_worker(compute))
+
     def _read_beside(self, name: str) -> Job[bytes]:
         """A small file from the checkpoint's folder, such as config.json, in whatever storage that is.
 
@@ -232,6 +266,7 @@ class Checkpoint(_Checkpoint, AsyncResource):
     load_into = awaited(_Checkpoint._load_into)
     stats = awaited(_Checkpoint._stats)
     fingerprint = awaited(_Checkpoint._fingerprint)
+    identity = awaited(_Checkpoint._identity)
     read_beside = awaited(_Checkpoint._read_beside)
 
 
@@ -243,4 +278,5 @@ class BlockingCheckpoint(_Checkpoint, BlockingResource):
     load_into = blocking(_Checkpoint._load_into)
     stats = blocking(_Checkpoint._stats)
     fingerprint = blocking(_Checkpoint._fingerprint)
+    identity = blocking(_Checkpoint._identity)
     read_beside = blocking(_Checkpoint._read_beside)

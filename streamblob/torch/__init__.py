@@ -9,6 +9,7 @@ from . import aio
 from .modules import load_module
 from .pretrained import from_pretrained
 from .serialization import load, save
+from .sharing import stream
 
 if TYPE_CHECKING:
     from .distributed import StorageReader, StorageWriter
@@ -23,6 +24,7 @@ __all__ = [
     "load_module",
     "save",
     "series",
+    "stream",
 ]
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import (
     STORAGE_TYPES,
@@ -30,16 +31,20 @@ from .._tensors.dtensor import is_dtensor, share_of
 from .._tensors.serializers import rebuilt
 from .._tensors.tree import Ref, UniqueNames, map_leaves
 from .distributed_names import NUMPY_ARRAYS, WHOLE_VALUES, leaves, name_of
+from .sharing import in_step, shared
 
 
 class StorageReader(BaseReader):
-    """For `dcp.load`: each rank reads its own share, checked, whatever ranks saved it.
+    """For `dcp.load`: each rank gets its own share, checked, whatever ranks saved it.
 
     If the load fails on any rank, all raise `CheckpointException`.
 
     Args:
         path: a folder that `StorageWriter` saved, or any other source of `streamblob.load`, such as a
             Hugging Face folder. `checkpoint_id` takes its place if given.
+        group: the `process_group` of `dcp.load`, if that leaves out some of the job's ranks. Without it, such
+            ranks each read alone.
+        share: whether bytes that several ranks need are read by one, and sent to the others.
         verify: as for `streamblob.load`.
     """
 
@@ -47,12 +52,15 @@ class StorageReader(BaseReader):
         self,
         path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
         *,
+        group: dist.ProcessGroup | None = None,
+        share: bool = True,
         verify: Literal["auto", "require", "off"] = "auto",
         tuning: Tuning | None = None,
         format: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._path = path
+        self._group, self._share = group, share
         self._options: dict[str, Any] = {
             "verify": verify,
             "format": format,
@@ -94,26 +102,40 @@ class StorageReader(BaseReader):
         pass
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return replace(plan, storage_data=save_id(self._checkpoint))
+        in_group = self._share and dist.is_initialized() and dist.get_rank(self._group) >= 0
+        members = dist.get_process_group_ranks(self._group or dist.group.WORLD) if in_group else []
+        return replace(
+            plan,
+            storage_data=(
+                save_id(self._checkpoint),
+                dist.get_rank() if members else -1,
+                hash(frozenset(members)),
+            ),
+        )
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        if others := [rank for rank, plan in enumerate(plans) if plan.storage_data != plans[0].storage_data]:
+        saves, ranks, groups = zip(*(plan.storage_data for plan in plans), strict=True)
+        if others := [rank for rank, save in enumerate(saves) if save != saves[0]]:
             raise SourceError(
                 f"rank 0 and rank {others[0]} opened different saves, so nothing was loaded."
                 " Was the checkpoint replaced meanwhile, or do the ranks have copies that differ?"
             )
-        return plans
+        # DCP does not tell its storage which group loads, and only a whole group can share.
+        is_shared = set(groups) == {hash(frozenset(ranks))}
+        return [replace(plan, storage_data=is_shared) for plan in plans]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        with self._files:
+        group = (self._group or dist.group.WORLD) if plan.storage_data is True else None
+        with self._files, in_step(group) as peers, shared(peers, nullcontext(self._checkpoint)) as together:
             tensors = [item for item in plan.items if item.type is LoadItemType.TENSOR]
             _require_blocks(tensors, planner)
             others = [item for item in plan.items if item.type is LoadItemType.BYTE_IO]
             values = [self._value(item.storage_index.fqn) for item in others]
             # A planner with a commit of its own may lend out one buffer at a time.
             in_place = type(planner).commit_tensor is DefaultLoadPlanner.commit_tensor
-            for items in [tensors] if in_place else [[item] for item in tensors]:
-                self._fill(items, planner)
+            self._fill(together, tensors if in_place else [], planner)
+            for item in [] if in_place else tensors:
+                self._fill(self._checkpoint, [item], planner)
             for item, value in zip(others, values, strict=True):
                 # A planner takes a value only as a pickle: this one is ours, of values decoded as data.
                 pickled = io.BytesIO()
@@ -124,7 +146,7 @@ class StorageReader(BaseReader):
         future.set_result(None)
         return future
 
-    def _fill(self, items: list[ReadItem], planner: LoadPlanner) -> None:
+    def _fill(self, checkpoint: Any, items: list[ReadItem], planner: LoadPlanner) -> None:
         names = UniqueNames()
         targets, select = {}, {}
         for item in items:
@@ -132,7 +154,7 @@ class StorageReader(BaseReader):
             index = (slice(at, at + n) for at, n in zip(item.storage_offsets, item.lengths, strict=True))
             select[key] = Part(self._leaves[item.storage_index.fqn].name, tuple(index))
             targets[key] = planner.resolve_tensor(item).detach()
-        self._checkpoint.load_into(targets, select=select, tuning=self._tuning)
+        checkpoint.load_into(targets, select=select, tuning=self._tuning)
         for item, target in zip(items, targets.values(), strict=True):
             planner.commit_tensor(item, target)
 

@@ -15,6 +15,7 @@ from .. import MismatchError, Report, StreamBlobError, Tuning, sync
 from ..errors import some_of
 from .conversions import as_the_model_has_it
 from .rehearsal import Rehearsal
+from .sharing import in_step, shared
 from .slots import Slot, install, memory_for, slots_of, tie_of
 from .states import LoadedState, State, StoredState
 from .tally import Tally
@@ -30,6 +31,7 @@ def load_module(
     strict: bool = True,
     prefix: str = "",
     device: str | int | torch.device | None = None,
+    group: torch.distributed.ProcessGroup | None = None,
     verify: Literal["auto", "require", "off"] = "auto",
     tuning: Tuning | None = None,
     progress: Callable[[int, int], None] | None = None,
@@ -48,6 +50,7 @@ def load_module(
         prefix: load only the names that begin so, less that beginning: `"model."` for
             `{"model": state_dict, ...}`, `"module."` for what DistributedDataParallel saved.
         device: where tensors on the meta device go; by default torch's default device, or a DTensor's mesh.
+        group: ranks that all make this call, and share the reading. An error on one is raised on all.
 
     Raises:
         MismatchError: names, shapes or dtypes do not fit. Nothing has been written.
@@ -59,12 +62,13 @@ def load_module(
     place = None if device is None else torch.device(device)
     tally, options = Tally(progress), {"verify": verify, "tuning": tuning}
     with ExitStack() as stack:
+        peers = stack.enter_context(in_step(group, place))
         saved: State
         if isinstance(source, Mapping):
             saved = LoadedState(source, prefix, options, tally)
         else:
             opened = sync.open(source, verify=verify, format=format, storage_options=storage_options)
-            saved = StoredState(stack.enter_context(opened), prefix, options, tally)
+            saved = StoredState(stack.enter_context(shared(peers, opened)), prefix, options, tally)
         return _fill(module, as_the_model_has_it(saved, module), strict, prefix, place, tally)
 
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map
 
 from .. import Report, TensorInfo, Weights, sync
 from ..errors import some_of
+from .sharing import load_together
 from .tally import Tally
 
 Versions = dict[str, Any]
@@ -57,7 +58,9 @@ class StoredState(State):
 
     def read(self, names: list[str]) -> dict[str, Tensor]:
         progress = self._tally.next_progress() if names else None
-        weights = self._checkpoint.load(select=names, framework="torch", progress=progress, **self._options)
+        weights = load_together(
+            self._checkpoint, select=names, framework="torch", progress=progress, **self._options
+        )
         self._tally.add(weights.report)
         return weights
 

@@ -7,15 +7,21 @@ import logging
 import os
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
+from vllm.config import get_current_vllm_config
+from vllm.distributed import get_tp_group
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
+from vllm.platforms import current_platform
 
 from .. import sync
 from ..errors import some_of
+from ..torch.sharing import Peers, in_step, shared
 from . import headers
 from .options import Options, within
+from .unused import Unused, local_experts
 
 # Under vLLM's logger, whose messages its users see.
 _log = logging.getLogger("vllm.streamblob")
@@ -28,11 +34,16 @@ class StreamBlobLoader(DefaultModelLoader):  # type: ignore[misc]
     """
 
     counter_before_loading_weights: float
+    local_expert_ids: set[int] | None
 
     def __init__(self, load_config: Any) -> None:
         self._given_config = load_config
         self._options = Options(load_config.model_loader_extra_config)
         self._model: Any = None
+        # These are set for the time of `load_weights`, which all ranks are sure to call together.
+        self._peers: Peers | None = None
+        self._unused: Unused | tuple[()] = ()
+        self._reading: ExitStack | None = None
         if warning := self._options.warning():
             _log.warning(warning)
         as_default = copy.copy(load_config)
@@ -46,6 +57,23 @@ class StreamBlobLoader(DefaultModelLoader):  # type: ignore[misc]
     def load_model(self, *args: Any, **options: Any) -> Any:
         with headers.answering(self._given_config):
             return super().load_model(*args, **options)
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        ranks = get_tp_group()
+        group = ranks.device_group if current_platform.is_cuda() else ranks.cpu_group
+        try:
+            # An error in the model's code never enters our generator, so the reading is closed from here.
+            with in_step(group if self._options.share else None) as self._peers, ExitStack() as self._reading:
+                self._unused = Unused(model, model_config)
+                super().load_weights(model, model_config)
+        finally:
+            self._peers, self._unused, self._reading = None, (), None
+
+    def _init_ep_weight_filter(self, model: Any, model_config: Any) -> None:
+        super()._init_ep_weight_filter(model, model_config)
+        # vLLM filters only when asked to. Under load balancing a slot is not an expert, and it knows best.
+        if self.local_expert_ids is None and not get_current_vllm_config().parallel_config.enable_eplb:
+            self.local_expert_ids = local_experts(model)
 
     def get_all_weights(self, model_config: Any, model: Any) -> Any:
         self._model = model
@@ -69,16 +97,25 @@ class StreamBlobLoader(DefaultModelLoader):  # type: ignore[misc]
 
         def is_used(name: str) -> bool:
             unused = source.is_unused_weight and source.is_unused_weight(name)
-            return not unused and not should_skip_weight(name, self.local_expert_ids)
+            return not (
+                unused
+                or source.prefix + name in self._unused
+                or should_skip_weight(name, self.local_expert_ids)
+            )
 
-        weights = self._locate(source)
         self.counter_before_loading_weights = self.counter_before_loading_weights or time.perf_counter()
-        with sync.open(weights, **self._options.for_open()) as checkpoint:
+        options = self._options.for_stream
+        if self._peers and current_platform.is_cuda():
+            options = {"device": "cuda", **options}  # Where NCCL brings them.
+        opening = sync.open(self._locate(source), **self._options.for_open())
+        with ExitStack() as alone:
+            stack = self._reading.enter_context(ExitStack()) if self._reading else alone
+            checkpoint = stack.enter_context(shared(self._peers, opening))
             if checkpoint.passed_over:
                 _log.info("streamblob passes over %s", some_of(checkpoint.passed_over))
-            with checkpoint.stream(framework="torch", select=is_used, **self._options.for_stream) as blobs:
-                for blob in blobs:
-                    yield source.prefix + blob.name, blob.array
-        if report := blobs.report:
-            checked = "verified" if report.verified else "not verified"
-            _log.info("streamblob read %.2f GB, %s", report.bytes_read / 1e9, checked)
+            blobs = stack.enter_context(checkpoint.stream(framework="torch", select=is_used, **options))
+            for blob in blobs:
+                yield source.prefix + blob.name, blob.array
+            stack.close()
+        checked = "verified" if blobs.report.verified else "not verified"
+        _log.info("streamblob read %.2f GB on this rank, %s", blobs.report.bytes_read / 1e9, checked)

@@ -17,7 +17,7 @@ LOAD_FORMAT = "streamblob"
 _FOR_OPEN = ("verify", "format")
 _FOR_STREAM = ("verify", "device")
 _FOR_VLLM = ("enable_weights_track",)
-_OWN = ("weights", "weights_for", "storage_options", "storage_options_file", "tuning")
+_OWN = ("weights", "weights_for", "storage_options", "storage_options_file", "tuning", "share")
 _KNOWN = sorted({*_OWN, *_FOR_OPEN, *_FOR_STREAM, *_FOR_VLLM})
 _FILE = re.compile(r"\.(sblob|safetensors|json|bin|pt|pth|ckpt|gguf|npz)$")
 
@@ -27,6 +27,9 @@ class Options:
         if unknown := [name for name in extra_config if name not in _KNOWN]:
             raise ValueError(f"--load-format streamblob has no option {unknown[0]!r}; it has {_KNOWN}")
         self._given = extra_config
+        self.share = extra_config.get("share", True)
+        if not isinstance(self.share, bool):
+            raise ValueError(f"share must be true or false, not {self.share!r}")
         self.for_vllm = self._only(_FOR_VLLM)
         self.for_stream = {**self._only(_FOR_STREAM), "tuning": Tuning(**extra_config.get("tuning", {}))}
 

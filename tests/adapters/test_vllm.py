@@ -241,3 +241,15 @@ def test_other_releases_of_vllm_are_refused_by_name(build, tmp_path, monkeypatch
     build(tmp_path)
     with pytest.raises(RuntimeError, match=r"works with vLLM .*0\.35.*this is 0\.31\.0"):
         build(tmp_path, *ours())
+
+
+def test_a_draft_model_skips_its_targets_layers(configure):
+    from types import SimpleNamespace
+
+    from streamblob.vllm.unused import Unused
+
+    draft = torch.nn.Module()
+    draft.model = SimpleNamespace(mtp_start_layer_idx=12)
+    unused = Unused(draft, SimpleNamespace(hf_text_config=None, runner_type="draft"))
+    kept = ["model.layers.12.eh_proj.weight", "mtp.layers.0.fc.weight", "model.embed_tokens.weight"]
+    assert [name for name in ["model.layers.1.w", "model.layers.11.w", *kept] if name not in unused] == kept

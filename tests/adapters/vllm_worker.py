@@ -22,11 +22,13 @@ def prepare(patch):
     from vllm import EngineArgs, ModelRegistry
     from vllm.model_executor.model_loader import base_loader
     from vllm.model_executor.models.llama import LlamaForCausalLM
+    from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
     from vllm.platforms import current_platform
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     # Given the class, vLLM starts no process to inspect it.
     ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
+    ModelRegistry.register_model("Qwen3MoeForCausalLM", Qwen3MoeForCausalLM)
     # These ask for CPU kernels or an accelerator, and loading needs neither.
     patch.setattr(type(current_platform), "check_and_update_config", lambda *_: None)
     patch.setattr(torch.accelerator, "empty_cache", lambda: None)

@@ -78,7 +78,7 @@ def load_harmed(rank, root):
 
     damaged = harmed("data", lambda at: flip_bit(shard(at, 1), offset_of(shard(at, 1), weight(2)[25])))
     errors = failures_of(dcp.load, state_at(0), storage_reader=StorageReader(damaged))
-    assert list(errors) == [1]
+    assert [type(errors[each]) for each in range(3)] == [sb.ChecksumError] * 3
     assert isinstance(errors[1], sb.ChecksumError)
     assert (errors[1].file, errors[1].untrusted) == (str(shard(damaged, 1)), ("w",))
 

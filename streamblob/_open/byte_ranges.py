@@ -1,0 +1,51 @@
+"""Which bytes of its files a tensor costs to read, so that several readers can divide the work."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+
+from .._catalog import Catalog
+from .._manifest import Entry, Tile
+from .._tensors.info import TensorInfo, dense_strides
+from .._tensors.part import positions_in
+
+ByteRange = tuple[int, int, int]
+
+
+def byte_ranges(catalog: Catalog, entry: Entry, region: tuple[range, ...] | None) -> list[ByteRange]:
+    """For each tile, from the first byte wanted to the last, widened to the checksums over them."""
+    found = []
+    for tile in entry.tiles if entry.info.nbytes else ():
+        first, last = _bytes_in_storage(entry.info, tile, region)
+        extents = tile.storage.extents
+        if first == last or not extents:
+            continue
+        low = extents[bisect_right(extents, first, key=lambda extent: extent.place) - 1]
+        high = extents[bisect_left(extents, last, key=lambda extent: extent.place) - 1]
+        start = low.offset + (0 if low.encoding else first - low.place)
+        end = high.offset + (high.length if high.encoding else last - high.place)
+        found.append(_widened(catalog, tile.storage.file, *sorted((start, end))))
+    return sorted(found)
+
+
+def _bytes_in_storage(info: TensorInfo, tile: Tile, region: tuple[range, ...] | None) -> tuple[int, int]:
+    held = tile.region or tuple(map(range, info.shape))
+    strides = tile.strides or dense_strides(tuple(map(len, held)), info.dim_order)
+    first = last = 0
+    for wanted, indices, stride in zip(region or held, held, strides, strict=True):
+        if not (positions := positions_in(indices, wanted if wanted.step > 0 else wanted[::-1])):
+            return 0, 0
+        first += positions[0] * stride
+        last += positions[-1] * stride
+    return tile.offset + first * info.element_size, tile.offset + (last + 1) * info.element_size
+
+
+def _widened(catalog: Catalog, file: int, start: int, end: int) -> ByteRange:
+    checks, base = catalog.sources.checks, int(catalog.sources.bases[file])
+    for byte in (start, end - 1):
+        # Not searchsorted, which would copy the column each time.
+        if at := bisect_right(checks["start"], base + byte):
+            first, length, _ = checks[at - 1].item()
+            if base + byte < first + length:
+                start, end = min(start, first - base), max(end, first + length - base)
+    return file, start, end

@@ -1,0 +1,125 @@
+"""The vLLM plugin on four ranks, beside vLLM's default loader.
+
+Importing vLLM takes long and changes torch, so one new process does it, and forks the ranks.
+"""
+
+import faulthandler
+import multiprocessing
+import subprocess
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import streamblob as sb
+from tests.adapters import vllm_worker
+from tests.adapters.vllm_worker import ours, save_llama
+from tests.support import assert_same, flip_bit, offset_of
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not vllm_worker.IS_AVAILABLE, reason="vLLM is not installed"),
+]
+
+RANKS = 4
+
+
+def test_ranks_build_the_default_loaders_models_and_read_each_byte_once(tmp_path):
+    root = Path(__file__).parents[2]
+    subprocess.run([sys.executable, "-m", __name__, tmp_path], cwd=root, check=True, timeout=220)
+
+
+def save_experts(folder):
+    import transformers
+
+    sizes = {"hidden_size": 128, "head_dim": 64, "moe_intermediate_size": 64, "vocab_size": 128}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "num_experts": 8, "num_experts_per_tok": 2}
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=1, max_position_embeddings=64, **sizes, **heads)
+    transformers.Qwen3MoeForCausalLM(config).bfloat16().save_pretrained(folder)
+
+
+def rank_main(rank, folder, configure):
+    from vllm import distributed
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
+    from vllm.model_executor.models.llama import LlamaModel
+
+    faulthandler.dump_traceback_later(120, exit=True)
+    streams, stream = [], sb.sync.Checkpoint.stream
+    sb.sync.Checkpoint.stream = lambda *a, **k: streams.append(opened := stream(*a, **k)) or opened
+
+    def build(model, tp, *flags):
+        sizes = f"-tp={tp}", f"-pp={RANKS // tp}", "--distributed-executor-backend=mp"
+        with set_current_vllm_config(config := configure(folder / model, *sizes, *flags)):
+            if not dist.is_initialized():
+                distributed.init_distributed_environment(RANKS, rank, f"file://{folder}/store", rank, "gloo")
+            elif distributed.get_tp_group().world_size != tp:
+                distributed.destroy_model_parallel()
+            distributed.ensure_model_parallel_initialized(tp, RANKS // tp)
+            streams.clear()
+            return dict(get_model(vllm_config=config).named_parameters())
+
+    def summed(field, model):
+        """Over all ranks, as a multiple of the model's size."""
+        total = torch.tensor(sum(getattr(each.report, field) for each in streams))
+        dist.all_reduce(total)
+        return total.item() / (folder / model / "model.safetensors").stat().st_size
+
+    for model in ("llama", "tied"):
+        expected = build(model, 2)
+        assert_same(build(model, 2, *ours(verify="require")), expected)
+        # Both stages need a tied embedding.
+        assert 0.95 < summed("bytes_read", model) < (1.1 if model == "tied" else 1.01)
+    assert_same(build("tied", 2, *ours(share=False)), expected)
+    assert 1.9 < summed("bytes_read", "tied") < 2.2
+
+    # Only the last stage reads the head.
+    with pytest.raises(sb.ChecksumError, match="lm_head") if rank >= 2 else nullcontext():
+        build("damaged", 2, *ours())
+
+    def failing(self, weights):
+        next(iter(weights))
+        raise KeyError("boom")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if rank % 2:
+            patch.setattr(LlamaModel, "load_weights", failing)
+        with pytest.raises(KeyError if rank % 2 else sb.StreamBlobError, match="boom"):
+            build("llama", 2, *ours())
+
+    expected = build("experts", 4, "--enable-expert-parallel")
+    assert_same(build("experts", 4, "--enable-expert-parallel", *ours()), expected)
+    assert 0.95 < summed("bytes_read", "experts") < 1.01
+    assert_same(build("experts", 4, "--enable-expert-parallel", *ours(share=False)), expected)
+    stored = sb.sync.load(folder / "experts")
+    experts = sum(each.nbytes for name, each in stored.items() if ".experts." in name)
+    assert (
+        streams[0].report.bytes_delivered == sum(each.nbytes for each in stored.values()) - experts * 3 // 4
+    )
+
+
+def main(folder):
+    torch.set_num_threads(1)
+    configure = vllm_worker.prepare(pytest.MonkeyPatch())
+    for model in ("llama", "tied", "damaged"):
+        weights = save_llama(folder / model, 0, layers=4, tie_word_embeddings=model == "tied")
+        if model == "tied":
+            del weights["lm_head.weight"]
+        sb.sync.save(file := folder / model / "model.safetensors", weights, chunk_size=1024)
+    flip_bit(file, offset_of(file, weights["lm_head.weight"]))
+    save_experts(folder / "experts")
+    configure(folder / "llama", *ours())  # Imports the rest of vLLM, once for all ranks.
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=rank_main, args=(rank, folder, configure)) for rank in range(RANKS)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    assert [process.exitcode for process in ranks] == [0] * RANKS
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
