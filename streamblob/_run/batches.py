@@ -81,7 +81,10 @@ class Batch:
         reads = len(plan.first.reads)
         run = max(1, min(sizes.run_size // sizes.buffer_size, reads // (_RUNS_PER_WORKER * sizes.workers)))
         self._to_read = int(plan.first.reads["length"].sum())
-        self.execution = self._bound(plan.first.side_by_side(run), self._sources, reads_at_a_time=run)
+        # What is checked only once it is decoded is not read again.
+        retries = bool(self._on_damage) and not any(assembly.encoded for assembly in plan.assemblies)
+        program = plan.first.side_by_side(run)
+        self.execution = self._bound(program, self._sources, reads_at_a_time=run, retries=retries)
         return max(1, min(sizes.workers, -(-reads // run)))
 
     def _bound(self, program: Program, sources: Sources, **options: Any) -> Execution:
@@ -145,6 +148,7 @@ class Batch:
 
     def _damaged(self, file: int, start: int, length: int) -> None:
         assert self._on_damage is not None
+        self._sources.shards[file].file.reject(start, length)
         self._on_damage(self._sources.shards[file].damage(start, start + length))
 
     def _fill(self, assembly: Assembly) -> None:

@@ -44,6 +44,7 @@ class Execution:
         stop: ctypes.c_int64,
         reads_at_a_time: int = 1,
         direct_io: bool | None = False,
+        retries: bool = False,
     ) -> None:
         self.program = program
         self.crcs = np.zeros(len(program.checks), np.int64)
@@ -65,7 +66,7 @@ class Execution:
             raise DeviceError(f"only the first {_native.MAX_GPUS} GPUs can be used")
         if any(span.gpu is not None for span in spans):
             targets = np.array([(*row[:2], self._place(*row)) for row in targets.tolist()], _native.TARGET)
-        bound = self._bind_memory(spans) if spans else self._bind_files(direct_io)
+        bound = self._bind_memory(spans) if spans else self._bind_files(direct_io, retries)
         tables = {
             "source": np.array(bound, _native.SOURCE),
             "target": targets,
@@ -95,13 +96,22 @@ class Execution:
             for base, (address, length, place) in zip(bases, targets_of(spans).tolist(), strict=True)
         ]
 
-    def _bind_files(self, direct_io: bool | None) -> list[tuple[int, ...]]:
+    def _bind_files(self, direct_io: bool | None, retries: bool) -> list[tuple[int, ...]]:
+        """With `retries`, what fails a checksum will be rejected and read again."""
         reads, bound = self.program.reads, []
         first = np.full(len(self.program.sources), np.iinfo(np.int64).max)
         np.minimum.at(first, reads["source"], reads["start"])
         lengths = np.bincount(reads["source"], reads["length"]).astype(np.int64)
         for number, start, length in zip(self.program.sources, first.tolist(), lengths.tolist(), strict=True):
             file, base = self._sources.shards[number].file, int(self._sources.bases[number])
+            if (
+                retries
+                and file.remote
+                and self._sources.verify
+                and self._sources.shards[number].manifest.checked
+            ):
+                end = int((reads["start"] + reads["length"])[reads["source"] == len(bound)].max())
+                file = self._lent.enter_context(file.for_checked_read(start - base, end - base))
             direct = file.is_cold(start - base, length) if direct_io is None else direct_io
             first_byte, *access = self._lent.enter_context(file.lent(length, direct))
             bound.append((base + first_byte, file.size - first_byte, *access, HOST))
