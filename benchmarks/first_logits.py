@@ -2,7 +2,7 @@
 
 A first call in a process also imports the model's code, while we read. transformers maps a safetensors
 file and computes from the page cache, so where the dtype stays it copies nothing. With `disable_mmap`
-it reads the file into memory of its own, as we do.
+it reads the file into memory of its own, as we do unless `mapped` is set.
 """
 
 import multiprocessing
@@ -25,8 +25,10 @@ MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 MODEL_CLASS = transformers.AutoModelForCausalLM
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 THEIRS = partial(MODEL_CLASS.from_pretrained, device_map=None if DEVICE == "cpu" else DEVICE)
+OURS = partial(streamblob.torch.from_pretrained, MODEL_CLASS, device=DEVICE, verify="require")
 LOADERS = {
-    "streamblob": partial(streamblob.torch.from_pretrained, MODEL_CLASS, device=DEVICE, verify="require"),
+    "streamblob": OURS,
+    "mapped": partial(OURS, mapped=True),
     "transformers": THEIRS,
     "disable_mmap": partial(THEIRS, disable_mmap=True),
 }
@@ -54,8 +56,9 @@ def timed(loader, folder, dtype, cache):
     return seconds
 
 
-def compare(folder, dtype, rounds):
-    ours, theirs = (first_logits(loader, folder, dtype)[1] for loader in ("streamblob", "transformers"))
+def medians(loaders, folder, dtype, rounds):
+    """For each way to call, its name and the seconds of each loader."""
+    ours, theirs = (first_logits(loader, folder, dtype)[1] for loader in loaders[:2])
     assert torch.equal(ours, theirs)
     # Forked from a process that has done only this script's imports, which saves repeating them.
     first_call = partial(in_fresh_process, timed, start_method="forkserver")
@@ -64,14 +67,28 @@ def compare(folder, dtype, rounds):
         ("first call, warm", "warm", first_call),
         ("later call, warm", "warm", timed),
     ):
-        times = [[run(loader, folder, dtype, cache) for loader in LOADERS] for _ in range(rounds)]
-        ours, theirs, owned = map(statistics.median, zip(*times, strict=True))
-        verdict(f"{case}: {ours:.2f} s beside transformers' {theirs:.2f} s", theirs / ours, at_least=1)
-        print(f"       beside its {owned:.2f} s with disable_mmap: {owned / ours:.2f}x", flush=True)
+        times = [[run(loader, folder, dtype, cache) for loader in loaders] for _ in range(rounds)]
+        yield case, *map(statistics.median, zip(*times, strict=True))
+
+
+def owned(folder, stored, rounds):
+    loaders = ("streamblob", "transformers", "disable_mmap")
+    for dtype in (torch.bfloat16, torch.float32):
+        print(f"  To {dtype}:")
+        for case, ours, theirs, unmapped in medians(loaders, folder, dtype, rounds):
+            verdict(f"{case}: {ours:.2f} s beside transformers' {theirs:.2f} s", theirs / ours, at_least=1)
+            print(f"       beside its {unmapped:.2f} s with disable_mmap: {unmapped / ours:.2f}x", flush=True)
+
+
+def mapped(folder, stored, rounds):
+    print("  With mapped=True:")
+    for case, ours, theirs in medians(("mapped", "transformers"), folder, stored, rounds):
+        target = 1 if case.startswith("first") else 0.85
+        verdict(f"{case}: {ours:.3f} s beside transformers' {theirs:.3f} s", theirs / ours, at_least=target)
 
 
 def main():
-    options = arguments(__doc__)
+    options = arguments(__doc__, [owned, mapped] if DEVICE == "cpu" else [owned])
     multiprocessing.set_forkserver_preload(
         ["torch", "streamblob.torch", "transformers.models.auto.modeling_auto"]
     )
@@ -82,9 +99,9 @@ def main():
             shutil.copytree(cached, folder, dirs_exist_ok=True)
             sb.sync.seal(folder)
             stored = transformers.AutoConfig.from_pretrained(folder).dtype or torch.float32
-            for dtype in (torch.bfloat16, torch.float32):
-                print(f"{repo}, {stored} to {dtype}:")
-                compare(folder, dtype, options.rounds)
+            print(f"{repo}, stored as {stored}:")
+            for case in options.cases:
+                case(folder, stored, options.rounds)
 
 
 if __name__ == "__main__":

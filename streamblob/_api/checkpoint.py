@@ -27,7 +27,7 @@ from .._workers import entered, in_worker
 from .bridge import Progress
 from .examining import Names, fingerprint_from, stats_from
 from .jobs import AsyncResource, BlockingResource, Job, Resource, awaited, blocking
-from .loading import Request, Strictness, fill_from, load_from
+from .loading import Request, Strictness, fill_from, load_from, require_cpu
 from .sources import Origin, Source, StorageOptions, Stored, Use, Verify
 from .streaming import BlockingStream, Order, Producer, Stream, consumed_by
 from .weights import Weights, extras_of
@@ -150,9 +150,14 @@ class _Checkpoint(Resource):
         verify: Verify = "auto",
         tuning: Tuning | None = None,
         progress: Progress | None = None,
+        mapped: bool = False,
     ) -> Job[Weights]:
         """As `streamblob.load`."""
-        return load_from(self._origin(verify), Request(device, framework, select, dtype, tuning), progress)
+        if mapped:
+            require_cpu(device)
+        return load_from(
+            self._origin(verify), Request(device, framework, select, dtype, tuning), progress, mapped=mapped
+        )
 
     def _stream(
         self,

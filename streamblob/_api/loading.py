@@ -15,6 +15,7 @@ from .._plan.outputs import Outputs, fresh_outputs
 from .._plan.targets import Targets
 from .._plan.wanted import Select, read_cast, read_select, wanted_from
 from .._report import Report
+from .._run.mapped import map_outputs
 from .._run.reading import Filled, Reading
 from .._tensors.tree import DROP
 from .._tuning import Tuning
@@ -60,6 +61,11 @@ class Request:
         return fresh_outputs(catalog.columns, wanted, self.placement, self.dtype, keep_order=keep_order)
 
 
+def require_cpu(device: DeviceOption) -> None:
+    if str(device) not in ("cpu", "cpu:0"):
+        raise ValueError(f'mapped=True is for device="cpu", not for {device!r}')
+
+
 def load(
     source: Source,
     *,
@@ -69,6 +75,7 @@ def load(
     dtype: Any = None,
     verify: Verify = "auto",
     rebuild: bool = False,
+    mapped: bool = False,
     tuning: Tuning | None = None,
     progress: Progress | None = None,
     format: str | None = None,
@@ -85,6 +92,8 @@ def load(
         dtype: casts float16, bfloat16, float32 and float64 tensors, and leaves the rest. It may be a
             function from the `TensorInfo` of each of those to a dtype, or to None to leave it.
         verify: `"auto"` checks every checksum there is, `"require"` refuses a file with none.
+        mapped: for the CPU, check a local file and give copy-on-write views of it, which processes share.
+            The file must not be rewritten in place while they live. What cannot be a view is read as usual.
         rebuild: for a PyTorch file, make `tree()` give standard types, sparse and quantized tensors and
             a module's state dict, where it would give a `Placeholder`. No code runs from the file.
         progress: called with the bytes done and in all, on the caller's loop or thread.
@@ -96,11 +105,17 @@ def load(
         MismatchError: `select` names what is not there, or the framework lacks a dtype.
         DeviceError, SourceError, FileNotFoundError: the device or the storage failed.
     """
+    if mapped:
+        require_cpu(device)
     request = Request(device, framework, select, dtype, tuning)
-    return load_from(Stored(source, format, storage_options, verify, rebuild=rebuild), request, progress)
+    return load_from(
+        Stored(source, format, storage_options, verify, rebuild=rebuild), request, progress, mapped=mapped
+    )
 
 
-def load_from(origin: Origin, request: Request, progress: Progress | None) -> Job[Weights]:
+def load_from(
+    origin: Origin, request: Request, progress: Progress | None, *, mapped: bool = False
+) -> Job[Weights]:
     async def work() -> Weights:
         tensors: dict[str, Any] = {}
         metadata, tree = {}, DROP
@@ -115,6 +130,11 @@ def load_from(origin: Origin, request: Request, progress: Progress | None) -> Jo
             # In the order of the result, which each batch then fills in.
             tensors.update(dict.fromkeys(islice(request.keys, len(tensors), None)))
             caller = request.placement.caller
+            if mapped:
+                views, outputs = await map_outputs(catalog, outputs, caller, request.tuning, request.meter)
+                tensors.update(views)
+                if views and not len(outputs):
+                    return
             await Reading(catalog, outputs, caller=caller, tuning=request.tuning, meter=request.meter).run(
                 deliver
             )

@@ -6,11 +6,13 @@ import contextvars
 import re
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import Any, Self
 
 import torch
 
-from .. import Report, TensorBlob, TensorInfo
+from .. import Report, TensorBlob, TensorInfo, Weights
+from .tally import Progress
 
 _NUMBER = re.compile(r"\d+")
 _ASKING_THREADS = 4
@@ -91,10 +93,46 @@ class Arrivals:
         return blob
 
 
+class MappedArrivals:
+    """Views of files, which are checked on another thread while the model is built, and come all at once."""
+
+    nbytes = 0
+
+    def __init__(self, load: Callable[..., Weights], progress: Progress | None) -> None:
+        self._progress = progress
+        self._is_abandoned = False
+        self._pool = ThreadPoolExecutor(1, "streamblob")
+        self._weights = self._pool.submit(contextvars.copy_context().run, load, progress=self._note)
+
+    def _note(self, done: int, total: int) -> None:
+        if self._is_abandoned:
+            raise CancelledError  # An error here cancels the load.
+        if self._progress:
+            self._progress(done, total)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._is_abandoned = True
+        self._pool.shutdown()
+
+    def take(self, name: str) -> torch.Tensor:
+        tensor: torch.Tensor = self._weights.result()[name]
+        return tensor
+
+    def raise_if_failed(self) -> None:
+        if self._weights.done():
+            self._weights.result()
+
+    def finish(self) -> Report:
+        return self._weights.result().report
+
+
 class Arriving:
     """One value of that state dict. transformers fetches it by indexing, as it does a safetensors slice."""
 
-    def __init__(self, info: TensorInfo, arrivals: Arrivals) -> None:
+    def __init__(self, info: TensorInfo, arrivals: Arrivals | MappedArrivals) -> None:
         self.shape = torch.Size(info.shape)
         self.dtype: torch.dtype = getattr(torch, info.dtype)
         self._name = info.name

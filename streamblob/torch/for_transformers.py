@@ -9,13 +9,14 @@ import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from .. import DeviceError, FormatError, Report, TensorInfo, Tuning, sync
-from .arrivals import Arrivals, Arriving, in_asking_order
+from .arrivals import Arrivals, Arriving, MappedArrivals, in_asking_order
 from .configs import Home, as_our_source, home_of, is_on_hub, read_config, read_generation_config
 from .handover import overridden, texts_in
 from .request import Request
@@ -162,12 +163,15 @@ def _arrivals(
     request: Request,
     options: Mapping[str, Any],
     stack: ExitStack,
-) -> Arrivals:
-    reading = request.reading
+) -> Arrivals | MappedArrivals:
+    reading, progress = request.reading, request.tally.next_progress()
+    names = [tensors[key].name for key in in_asking_order(tensors)]
+    if request.mapped:
+        load = partial(checkpoint.load, select=names, mapped=True, **reading)
+        return stack.enter_context(MappedArrivals(load, progress))
     if request.tuning is None and not _may_shrink(tensors, request.dtype, options):
         reading["tuning"] = _WHILE_BUILDING
-    names = [tensors[key].name for key in in_asking_order(tensors)]
-    stream = checkpoint.stream(select=names, progress=request.tally.next_progress(), **reading)
+    stream = checkpoint.stream(select=names, progress=progress, **reading)
     return Arrivals(
         stack.enter_context(stream),
         len(names),

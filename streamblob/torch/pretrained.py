@@ -22,6 +22,7 @@ def from_pretrained(
     dtype: str | torch.dtype | Mapping[str, torch.dtype] = "auto",
     missing: Literal["error", "ignore"] = "error",
     prefix: str = "",
+    mapped: bool = False,
     verify: Literal["auto", "require", "off"] = "auto",
     tuning: Tuning | None = None,
     progress: Callable[[int, int], None] | None = None,
@@ -39,6 +40,7 @@ def from_pretrained(
         device: for the whole model. As in transformers, any but the CPU needs accelerate.
         missing: `"ignore"` leaves weights that the checkpoint lacks, such as a new head, freshly initialised.
         prefix: load only the names that begin so, less that beginning, as in `load_module`.
+        mapped: as for `streamblob.load`: weights that keep their dtype are views of their files.
         options: for the library, such as `config`, `revision`, `variant` or `attn_implementation`.
 
     Raises:
@@ -50,6 +52,8 @@ def from_pretrained(
         raise ValueError(f'missing must be "error" or "ignore", not {missing!r}')
     if not isinstance(model_class, type):
         raise TypeError(f"from_pretrained takes a class and then a source, not {model_class!r} first")
+    if mapped and device is not None and torch.device(device).type != "cpu":
+        raise ValueError(f"mapped=True is for the CPU, not for {device}")
     source, storage_options = as_our_source(source, storage_options, options)
     request = Request(
         source=source,
@@ -61,6 +65,7 @@ def from_pretrained(
         dtype=options.pop("torch_dtype", dtype) if dtype == "auto" else dtype,
         missing=missing,
         prefix=prefix.removesuffix(".") + "." if prefix else "",
+        mapped=mapped,
         variant=options.pop("variant", None),
         tally=Tally(progress),
     )

@@ -26,6 +26,7 @@ class Request:
     dtype: Any
     missing: Literal["error", "ignore"]
     prefix: str
+    mapped: bool
     variant: str | None
     tally: Tally
 
@@ -35,6 +36,7 @@ class Request:
             verify=self.verify,
             format=self.format,
             storage_options=self.storage_options,
+            rebuild=True,
             owner=owner,
             variant=self.variant,
         )
@@ -70,7 +72,9 @@ class Request:
     def load(self, checkpoint: sync.Checkpoint, dtype: torch.dtype | None = None) -> dict[str, Any]:
         names = {key: info.name for key, info in self.tensors_in(checkpoint).items()}
         progress = self.tally.next_progress()
-        weights = checkpoint.load(select=names, dtype=dtype, progress=progress, **self.reading)
+        weights = checkpoint.load(
+            select=names, dtype=dtype, mapped=self.mapped, progress=progress, **self.reading
+        )
         self.tally.add(weights.report)
         self.tally.note_used(checkpoint.files)
         return dict(weights)

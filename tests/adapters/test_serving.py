@@ -12,6 +12,7 @@ import trio
 import streamblob as sb
 from streamblob.torch import aio, from_pretrained, load_module
 from tests.adapters.test_pretrained import SIZES, TOKENS, assert_same_model, llama
+from tests.loading.test_mapped import is_view_of
 from tests.sources.web_server import WebServer
 from tests.support import assert_same, flip_bit, offset_of
 
@@ -169,3 +170,14 @@ def test_a_cancel_ends_a_load_whose_server_has_stalled(tmp_path, call, stalls_fr
         finally:
             released.set()
     assert torch.get_default_dtype() == torch.float32
+
+
+def test_a_mapped_model_computes_from_its_checked_file(tmp_path):
+    llama(tie_word_embeddings=True).save_pretrained(tmp_path)
+    sb.sync.seal(file := tmp_path / "model.safetensors")
+    model = from_pretrained(hf.AutoModelForCausalLM, tmp_path, mapped=True)
+    assert_same_model(model, hf.AutoModelForCausalLM.from_pretrained(tmp_path))
+    assert model.streamblob_report.verified and all(is_view_of(file, each) for each in model.parameters())
+    flip_bit(file, offset_of(file, model.lm_head.weight))
+    with pytest.raises(sb.ChecksumError, match="embed_tokens"):
+        from_pretrained(hf.AutoModelForCausalLM, tmp_path, mapped=True)

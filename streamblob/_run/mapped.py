@@ -1,0 +1,104 @@
+"""Gives outputs as views of their files, once the engine has checked those very pages."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._catalog import Catalog, Shard
+from .._devices.allocate import allocate_all
+from .._devices.caller import Caller
+from .._io.mapping import map_file
+from .._io.memory import MemoryFile
+from .._manifest import check_table
+from .._meter import Meter
+from .._native import Ints
+from .._plan.outputs import Outputs
+from .._tuning import Tuning
+from .._workers import in_worker
+from .checking import check_all
+
+
+async def map_outputs(
+    catalog: Catalog, outputs: Outputs, caller: Caller, tuning: Tuning | None, meter: Meter
+) -> tuple[dict[str, Any], Outputs]:
+    """The views by every key, and the outputs that must be read after all."""
+    mapping = await in_worker(_Mapping, catalog, outputs)
+    if catalog.sources.verify and mapping.files:
+        await check_all(await in_worker(mapping.shards_to_check), tuning, meter)
+    meter.note_unverified(catalog.unverified(mapping.files))
+    meter.bytes_delivered += int(mapping.outputs.nbytes.sum())
+    return await in_worker(mapping.views, caller), mapping.rest
+
+
+class _Mapping:
+    def __init__(self, catalog: Catalog, outputs: Outputs) -> None:
+        self._catalog = catalog
+        fits, numbers = _lie_as_delivered(catalog, outputs), catalog.columns.tensors["file"][outputs.rows]
+        files = {number: map_file(catalog.shards[number].file) for number in set(numbers[fits].tolist())}
+        self.files = {number: data for number, data in files.items() if data is not None}
+        # A file that is part of a larger one need not begin on a page.
+        addresses = np.zeros(len(catalog.shards), np.int64)
+        addresses[list(self.files)] = [data.ctypes.data for data in self.files.values()]
+        widths = np.array([form.info.element_size for form in outputs.forms], np.int64)[outputs.form]
+        starts = addresses[numbers] + self._starts(outputs)
+        fits &= (addresses[numbers] > 0) & (starts % widths == 0)
+        self.outputs, self.rest = outputs[np.flatnonzero(fits)], outputs[np.flatnonzero(~fits)]
+        self._numbers = numbers[fits]
+
+    def _starts(self, outputs: Outputs) -> Ints:
+        columns = self._catalog.columns
+        if not len(columns.extents):
+            return np.zeros(len(outputs), np.int64)
+        starts: Ints = columns.extents["start"].take(
+            columns.tensors["first_extent"][outputs.rows], mode="clip"
+        )
+        return starts
+
+    def shards_to_check(self) -> list[Shard]:
+        """Each mapping, with the checksums over the outputs in it."""
+        starts, shards = self._starts(self.outputs), []
+        for number, data in self.files.items():
+            shard, here = self._catalog.shards[number], self._numbers == number
+            checks = check_table(shard.manifest.checks)
+            first = np.searchsorted(checks["start"] + checks["length"], starts[here], "right")
+            stop = np.searchsorted(checks["start"], starts[here] + self.outputs.nbytes[here])
+            size = len(checks) + 1
+            covered = (
+                np.cumsum(np.bincount(first, minlength=size) - np.bincount(stop, minlength=size))[:-1] > 0
+            )
+            manifest = replace(shard.manifest, checks=checks[covered])
+            shards.append(Shard(MemoryFile(data.data, shard.file.name), manifest))
+        return shards
+
+    def views(self, caller: Caller) -> dict[str, Any]:
+        for number in self.files:
+            self._catalog.shards[number].file.require_unchanged()
+        outputs, form = self.outputs, self.outputs.form.tolist()
+        spans = zip(
+            self._numbers.tolist(), self._starts(outputs).tolist(), outputs.nbytes.tolist(), strict=True
+        )
+        shares = {
+            at: self.files[number][start : start + size] for at, (number, start, size) in enumerate(spans)
+        }
+        kinds = {number: (outputs.forms[number].info, outputs.forms[number].place) for number in set(form)}
+        arrays, _ = allocate_all(outputs.keys, form, kinds, caller, shares)
+        return {
+            name: array
+            for key, array in zip(outputs.keys, arrays, strict=True)
+            for name in (key, *outputs.aliases.get(key, ()))
+        }
+
+
+def _lie_as_delivered(catalog: Catalog, outputs: Outputs) -> NDArray[np.bool_]:
+    """Whether the file has each output's bytes in one piece, with nothing to be done to them."""
+    columns, forms = catalog.columns, outputs.form_table[outputs.form]
+    tensors = columns.tensors[outputs.rows]
+    fits = (tensors["extent_count"] == 1) & (forms["is_as_stored"] != 0) & (forms["operation"] == 0)
+    whole = columns.extents["length"][tensors["first_extent"][fits]] == forms["nbytes"][fits]
+    fits[fits] = whole
+    found: NDArray[np.bool_] = fits & (forms["nbytes"] > 0)
+    return found
