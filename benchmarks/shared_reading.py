@@ -59,7 +59,7 @@ def rank_main(rank, options, folder, *served):
 
 def main():
     options = harness.arguments(__doc__)
-    model = harness.random_model(512 * harness.MIB * options.scale)
+    model = harness.random_model(1024 * harness.MIB * options.scale)
     size = sum(each.nbytes for each in model.values())
     with harness.scratch(options) as folder, serving(folder, 200e6) as served:
         sb.sync.save(

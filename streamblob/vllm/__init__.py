@@ -8,7 +8,7 @@ from typing import Any
 from .options import LOAD_FORMAT
 
 # The plugin overrides private methods of vLLM's, which change from one release to the next.
-_RELEASES = ("0.35",)
+_RELEASES = ("0.32", "0.33", "0.34", "0.35")
 
 
 @cache

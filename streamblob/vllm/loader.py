@@ -64,16 +64,16 @@ class StreamBlobLoader(DefaultModelLoader):  # type: ignore[misc]
         try:
             # An error in the model's code never enters our generator, so the reading is closed from here.
             with in_step(group if self._options.share else None) as self._peers, ExitStack() as self._reading:
-                self._unused = Unused(model, model_config)
+                self._model, self._unused = model, Unused(model, model_config)
                 super().load_weights(model, model_config)
         finally:
             self._peers, self._unused, self._reading = None, (), None
 
-    def _init_ep_weight_filter(self, model: Any, model_config: Any) -> None:
-        super()._init_ep_weight_filter(model, model_config)
+    def _init_ep_weight_filter(self, *args: Any) -> None:
+        super()._init_ep_weight_filter(*args)
         # vLLM filters only when asked to. Under load balancing a slot is not an expert, and it knows best.
         if self.local_expert_ids is None and not get_current_vllm_config().parallel_config.enable_eplb:
-            self.local_expert_ids = local_experts(model)
+            self.local_expert_ids = local_experts(self._model)
 
     def get_all_weights(self, model_config: Any, model: Any) -> Any:
         self._model = model

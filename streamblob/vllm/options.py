@@ -44,7 +44,7 @@ class Options:
             except (ValueError, TypeError):
                 # The decoder's error holds the file's text.
                 raise ValueError(f"storage_options_file: {path} does not hold a JSON object") from None
-        return {**self._only(_FOR_OPEN), "storage_options": storage or None, "owner": "vllm"}
+        return {**self._only(_FOR_OPEN), "storage_options": storage or None, "owner": "vllm", "rebuild": True}
 
     def warning(self) -> str | None:
         """vLLM logs its arguments at the start, before it calls any loader."""
