@@ -41,7 +41,7 @@ def measure(options, url, sent, size):
         seconds = harness.interleaved({"shared": shared, "each alone": alone}, options.rounds, dist.barrier)
         before = sent.value
         dist.barrier()
-        shared()
+        print(f"  rank 0 grows by {harness.growth_mib(shared):.0f} MiB")
         harness.verdict("bytes served over the model's size", (sent.value - before) / size, at_most=1.1)
         harness.verdict(
             "speed over each reading alone", seconds["each alone"] / seconds["shared"], at_least=3

@@ -11,6 +11,7 @@ from .. import Tuning
 from . import for_diffusers, for_peft, for_transformers
 from .configs import as_our_source
 from .request import Request
+from .sharing import in_step
 from .tally import Tally
 
 
@@ -23,6 +24,7 @@ def from_pretrained(
     missing: Literal["error", "ignore"] = "error",
     prefix: str = "",
     mapped: bool = False,
+    group: torch.distributed.ProcessGroup | None = None,
     verify: Literal["auto", "require", "off"] = "auto",
     tuning: Tuning | None = None,
     progress: Callable[[int, int], None] | None = None,
@@ -41,6 +43,7 @@ def from_pretrained(
         missing: `"ignore"` leaves weights that the checkpoint lacks, such as a new head, freshly initialised.
         prefix: load only the names that begin so, less that beginning, as in `load_module`.
         mapped: as for `streamblob.load`: weights that keep their dtype are views of their files.
+        group: ranks that all make this call, and share the reading. An error on one is raised on all.
         options: for the library, such as `config`, `revision`, `variant` or `attn_implementation`.
 
     Raises:
@@ -54,29 +57,34 @@ def from_pretrained(
         raise TypeError(f"from_pretrained takes a class and then a source, not {model_class!r} first")
     if mapped and device is not None and torch.device(device).type != "cpu":
         raise ValueError(f"mapped=True is for the CPU, not for {device}")
-    source, storage_options = as_our_source(source, storage_options, options)
-    request = Request(
-        source=source,
-        storage_options=storage_options,
-        format=format or ("torch" if options.pop("use_safetensors", None) is False else None),
-        verify=verify,
-        tuning=tuning,
-        device=torch.device("cpu" if device is None else device),
-        dtype=options.pop("torch_dtype", dtype) if dtype == "auto" else dtype,
-        missing=missing,
-        prefix=prefix.removesuffix(".") + "." if prefix else "",
-        mapped=mapped,
-        variant=options.pop("variant", None),
-        tally=Tally(progress),
-    )
-    info: dict[str, Any] = {}
-    if for_diffusers.is_pipeline(model_class):
-        model = for_diffusers.pipeline(model_class, request, options)
-    elif for_diffusers.is_model(model_class):
-        model, info = for_diffusers.model(model_class, request, options)
-    elif for_peft.is_model(model_class):
-        model = for_peft.model(model_class, request, options)
-    else:
-        model, info = for_transformers.model(model_class, request, options)
+    if mapped and group is not None:
+        raise ValueError("mapped=True takes no group: the page cache already shares a file among processes")
+    place = torch.device("cpu" if device is None else device)
+    with in_step(group, place) as peers:
+        source, storage_options = as_our_source(source, storage_options, options)
+        request = Request(
+            source=source,
+            storage_options=storage_options,
+            format=format or ("torch" if options.pop("use_safetensors", None) is False else None),
+            verify=verify,
+            tuning=tuning,
+            device=place,
+            dtype=options.pop("torch_dtype", dtype) if dtype == "auto" else dtype,
+            missing=missing,
+            prefix=prefix.removesuffix(".") + "." if prefix else "",
+            mapped=mapped,
+            variant=options.pop("variant", None),
+            peers=peers,
+            tally=Tally(progress),
+        )
+        info: dict[str, Any] = {}
+        if for_diffusers.is_pipeline(model_class):
+            model = for_diffusers.pipeline(model_class, request, options)
+        elif for_diffusers.is_model(model_class):
+            model, info = for_diffusers.model(model_class, request, options)
+        elif for_peft.is_model(model_class):
+            model = for_peft.model(model_class, request, options)
+        else:
+            model, info = for_transformers.model(model_class, request, options)
     model.streamblob_report = request.tally.report()
     return (model, info) if options.get("output_loading_info") else model

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 from urllib.parse import quote
@@ -12,6 +13,7 @@ import torch
 
 from .. import MismatchError, Report, TensorInfo, Tuning, sync
 from ..errors import some_of
+from .sharing import Peers, load_together, shared
 from .tally import Tally
 
 
@@ -28,10 +30,13 @@ class Request:
     prefix: str
     mapped: bool
     variant: str | None
+    peers: Peers | None
     tally: Tally
 
-    def open(self, owner: Literal["diffusers", "peft"] | None = None) -> sync.Checkpoint:
-        return sync.open(
+    def open(
+        self, owner: Literal["diffusers", "peft"] | None = None
+    ) -> AbstractContextManager[sync.Checkpoint]:
+        opening = sync.open(
             self.source,
             verify=self.verify,
             format=self.format,
@@ -40,6 +45,7 @@ class Request:
             owner=owner,
             variant=self.variant,
         )
+        return shared(self.peers, opening)
 
     def inside(self, name: str) -> Request:
         """For a file in the source's folder or, with a final slash, a subfolder."""
@@ -72,8 +78,8 @@ class Request:
     def load(self, checkpoint: sync.Checkpoint, dtype: torch.dtype | None = None) -> dict[str, Any]:
         names = {key: info.name for key, info in self.tensors_in(checkpoint).items()}
         progress = self.tally.next_progress()
-        weights = checkpoint.load(
-            select=names, dtype=dtype, mapped=self.mapped, progress=progress, **self.reading
+        weights = load_together(
+            checkpoint, select=names, dtype=dtype, mapped=self.mapped, progress=progress, **self.reading
         )
         self.tally.add(weights.report)
         self.tally.note_used(checkpoint.files)

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard
 
 import streamblob as sb
-from streamblob.torch import StorageReader, StorageWriter, load_module, stream
+from streamblob.torch import StorageReader, StorageWriter, from_pretrained, load_module, stream
 from tests.ranks import world
 from tests.support import assert_same, flip_bit, offset_of
 
@@ -256,7 +256,24 @@ def modules(rank, folder):
     with pytest.raises(sb.MismatchError, match="unexpected in the checkpoint"):
         load_module(network(1)[: 5 - rank], folder / "network.sblob", **options)
 
+    import transformers
 
-def test_load_module_shares_the_reading(tmp_path):
+    from tests.adapters.vllm_worker import save_llama
+
+    expected = save_llama(llama := folder / f"copy-{rank}", 0)
+    sb.sync.save(llama / "model.safetensors", expected, chunk_size=4096)
+    built = from_pretrained(transformers.LlamaForCausalLM, llama, **options)
+    assert_same(built.state_dict(), expected)
+    assert built.streamblob_report.verified
+    assert 0.4 < built.streamblob_report.bytes_read / size(expected) < 0.6
+    body = from_pretrained(transformers.LlamaModel, llama, **options)
+    assert torch.equal(body.norm.weight, expected["model.norm.weight"])
+    if rank:
+        (llama / "config.json").write_text("{")
+    with pytest.raises(Exception, match=r"config\.json"):
+        from_pretrained(transformers.LlamaForCausalLM, llama, **options)
+
+
+def test_load_module_and_from_pretrained_share_the_reading(tmp_path):
     sb.sync.save(tmp_path / "network.sblob", network(0).state_dict(), chunk_size=4096)
     world.run(2, modules, tmp_path)

@@ -53,10 +53,10 @@ def shared(peers: Peers | None, opening: AbstractContextManager[sync.Checkpoint]
         yield SharedCheckpoint(checkpoint, peers) if peers else checkpoint
 
 
-def load_together(checkpoint: Any, **options: Any) -> Weights:
+def load_together(checkpoint: Any, *, mapped: bool = False, **options: Any) -> Weights:
     """`checkpoint.load`, shared if the checkpoint is. Its own `load` is for what one rank reads alone."""
     if not isinstance(checkpoint, SharedCheckpoint):
-        weights: Weights = checkpoint.load(**options)
+        weights: Weights = checkpoint.load(mapped=mapped, **options)
         return weights
     with checkpoint.stream(**options) as blobs:
         tensors = [(blob.name, blob.array) for blob in blobs]
