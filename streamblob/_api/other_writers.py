@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, BinaryIO
 
 from .._cancellation import check_cancelled
+from .._io.faults import UploadInterrupted
 from .._io.locate import locate
 from .._meter import Meter
 from .._report import Report
@@ -47,10 +49,11 @@ class _Counted(io.RawIOBase):
 def written_by(
     write: Callable[[io.RawIOBase], object], target: Target, storage_options: StorageOptions
 ) -> Job[Report]:
-    """`write` runs on another thread, and writes from front to back."""
+    """`write` runs on another thread, and writes from front to back; again, if an upload must start over."""
     location, meter = locate(target, storage_options), Meter()
 
-    def commit() -> Report:
+    def write_once() -> Report:
+        meter.bytes_delivered = 0
         with location.create() as file:
             counted = _Counted(file, meter)
             try:
@@ -63,6 +66,11 @@ def written_by(
             if outdated := location.table():
                 outdated.remove()
         return meter.report(written=[location.name])
+
+    def commit() -> Report:
+        while True:  # The location bounds how often it asks.
+            with suppress(UploadInterrupted):
+                return write_once()
 
     return Job(lambda: in_worker(commit), meter, target=location)
 

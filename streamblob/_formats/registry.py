@@ -10,7 +10,7 @@ from typing import Any
 
 from .._manifest import Manifest
 from ..errors import FormatError
-from . import caffe2, executorch, gguf, lbann, mila, npy, npz, pytorch, safetensors, sblob
+from . import caffe2, dcp, executorch, gguf, lbann, mila, npy, npz, pytorch, safetensors, sblob
 from .base import SNIFF_BYTES, Format, Input, Segment
 from .mistakes import name_mistake
 from .validation import validate
@@ -21,6 +21,7 @@ FORMATS: tuple[Format, ...] = (
     gguf.FORMAT,
     npy.FORMAT,
     executorch.FORMAT,
+    dcp.FORMAT,  # Its files are zips of torch's.
     pytorch.FORMAT,
     npz.FORMAT,
     mila.FORMAT,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, get_args
 
-from .._formats import folders, index, owners, registry
+from .._formats import dcp, folders, index, owners, registry
 from .._formats.owners import Owner
 from .._io.base import Location
 from ..errors import FormatError, MissingVariantError, printable, some_of
@@ -109,6 +109,8 @@ class ModelFolder:
     def choose(self) -> Choice:
         if self._format and self._format.files_in and (files := self._format.files_in(self.names)):
             return Choice(files)
+        if dcp.has_items(self.names) and (self._format in (None, dcp.FORMAT)) and self._means_dcp():
+            return Choice([dcp.METADATA])
         ours, theirs = self._first_of(self._wanted.standard_names), self._owners_choice()
         if not ours and not theirs:
             where, among = self.location.name, some_of(self.names)
@@ -122,6 +124,23 @@ class ModelFolder:
         if not theirs or set(theirs) <= set(self._shards(ours[0])):
             return Choice(ours)
         return self._between(ours[0], theirs)
+
+    def _means_dcp(self) -> bool:
+        """A model under a standard name stands beside a distributed checkpoint only if it came later."""
+        if self._wanted.variant or self._wanted.owner:
+            return False
+        others = [] if self._format else self._first_of(self._wanted.standard_names) or self._owners_choice()
+        if not others and not self.has(dcp.METADATA):
+            raise FormatError(
+                f"{self.location.name}: has .distcp files but no {dcp.METADATA}. Their save did not finish"
+                " or ran without collectives, or a copy left out hidden files"
+            )
+        if others and self.has(dcp.METADATA):
+            ours_at, theirs_at = self._modified(others[0]), self._modified(dcp.METADATA)
+            if ours_at is not None and theirs_at is not None and theirs_at > ours_at:
+                raise two_models(self.location.name, others, [dcp.METADATA], None)
+            self._noted(others, [dcp.METADATA])
+        return not others
 
     def _fits(self, name: str) -> bool:
         return not self._format or folders.is_weights(name, self._format)

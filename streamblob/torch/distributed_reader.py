@@ -28,9 +28,9 @@ from torch.futures import Future
 from .. import MismatchError, Part, Placeholder, SourceError, TensorInfo, Tuning, sync
 from .._api.ranks import save_id, saved_tree
 from .._tensors.dtensor import is_dtensor, share_of
+from .._tensors.planner_names import NUMPY_ARRAYS, WHOLE_VALUES, leaves, name_of
 from .._tensors.serializers import rebuilt
 from .._tensors.tree import Ref, UniqueNames, map_leaves
-from .distributed_names import NUMPY_ARRAYS, WHOLE_VALUES, leaves, name_of
 from .sharing import in_step, shared
 
 
@@ -40,8 +40,8 @@ class StorageReader(BaseReader):
     If the load fails on any rank, all raise `CheckpointException`.
 
     Args:
-        path: a folder that `StorageWriter` saved, or any other source of `streamblob.load`, such as a
-            Hugging Face folder. `checkpoint_id` takes its place if given.
+        path: a folder that `StorageWriter` or `FileSystemWriter` saved, or any other source of
+            `streamblob.load`. `checkpoint_id` takes its place if given.
         group: the `process_group` of `dcp.load`, if that leaves out some of the job's ranks. Without it, such
             ranks each read alone.
         share: whether bytes that several ranks need are read by one, and sent to the others.

@@ -72,6 +72,7 @@ class Series(SeriesBase):
     ) -> None:
         retention, team = Retention(keep, keep_every, keep_best), _team_of(group)
         super().__init__(folder, retention, tuning, storage_options, team.queue)
+        self._group = group
         self._ranks, self._background = team.foreground, team.background
         self._writer = partial(
             StorageWriter, chunk_size=chunk_size, tuning=tuning, storage_options=storage_options
@@ -170,7 +171,7 @@ class Series(SeriesBase):
 
             # DCP would turn damage in a header into an AssertionError.
             self._ranks.first(f"load step {found.step}", look)
-            reader = StorageReader(self._root + found.name, tuning=self._tuning, **opening)
+            reader = StorageReader(self._root + found.name, group=self._group, tuning=self._tuning, **opening)
             errors = self._ranks.through_dcp(dcp.load, targets, storage_reader=reader, planner=planner)  # type: ignore[attr-defined]
             if errors:
                 raise min(errors, key=lambda error: isinstance(error, DAMAGE))

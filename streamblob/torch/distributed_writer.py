@@ -19,8 +19,8 @@ from torch.futures import Future
 
 from .. import FormatError, StreamBlobError, Tuning
 from .._api.ranks import Assignment, Block, Folder, JointSave, Written
+from .._tensors.planner_names import NUMPY_ARRAYS, WHOLE_VALUES, is_branch, nested
 from .._tensors.tree import Ref
-from .distributed_names import NUMPY_ARRAYS, WHOLE_VALUES, is_branch, nested
 
 
 class _ThisThread(threading.local):

@@ -10,6 +10,8 @@ from typing import Any, Literal
 import torch
 
 from .. import DeviceError, Report, TensorInfo, Tuning, sync
+from .._api.other_writers import written_by
+from .._tensors.serializers import with_arrays_marked
 
 MapLocation = str | torch.device | Mapping[str, Any] | Callable[[Any, str], Any] | None
 
@@ -103,10 +105,18 @@ def save(obj: Any, target: Any, *, format: str | None = None, **options: Any) ->
 
     The content is `.sblob` whatever the target's name, unless that ends in `.safetensors`. So `load`
     reads it back and `torch.load` does not. Options are those of `streamblob.save`.
+
+    With `format="torch"`, it is what `torch.save` writes, of any object, and the only option is
+    `storage_options`.
     """
+    if format == "torch":
+        storage_options = options.pop("storage_options", None)
+        if options:
+            raise TypeError(f'format="torch" takes no {next(iter(options))}')
+        return written_by(partial(torch.save, obj), target, storage_options).run_blocking()
     if isinstance(obj, torch.nn.Module):
         raise TypeError("a module is code and cannot be saved; save its state_dict()")
     name = os.fspath(target) if isinstance(target, os.PathLike) else getattr(target, "name", target)
     if format is None and not (isinstance(name, str) and name.lower().endswith(".safetensors")):
         format = "sblob"
-    return sync.save(target, obj, format=format, **options)
+    return sync.save(target, with_arrays_marked(obj) if format == "sblob" else obj, format=format, **options)

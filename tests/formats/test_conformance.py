@@ -106,7 +106,8 @@ def path(case, tmp_path):
 
 
 def test_every_format_has_a_case():
-    assert {case.format for case in CASES} == {known.name for known in registry.FORMATS}
+    # That one is always a folder, and has tests of its own.
+    assert {case.format for case in CASES} | {"dcp"} == {known.name for known in registry.FORMATS}
 
 
 async def test_load(case, path):

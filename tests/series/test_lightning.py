@@ -1,6 +1,8 @@
 """The Lightning plugin, and `format="torch"` beneath it."""
 
 import errno
+import fractions
+import io
 import os
 import pickle
 import random
@@ -16,11 +18,31 @@ from tests.series.support import killed_after
 from tests.support import flip_bit, offset_of
 
 
+def test_format_torch_is_what_torch_writes(tmp_path):
+    values = {"w": torch.arange(6.0)[1::2], "any": fractions.Fraction(1, 3), "module": torch.nn.ReLU()}
+    torch.save(values, theirs := io.BytesIO())
+    report = streamblob.torch.save(values, tmp_path / "a.ckpt", format="torch")
+    assert report.written == (str(tmp_path / "a.ckpt"),) and sb.sync.verify(tmp_path / "a.ckpt").verified
+    found = torch.load(tmp_path / "a.ckpt", weights_only=False)
+    assert found["any"] == values["any"] and found["w"].stride() == (2,) and found["w"].tolist() == [1, 3, 5]
+    assert (tmp_path / "a.ckpt").stat().st_size == len(theirs.getvalue())
+
+
 def fill_the_disk(monkeypatch):
     def full(file, data):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(atomic._EagerFile, "write", full)
+
+
+def test_format_torch_is_all_or_nothing(tmp_path, monkeypatch):
+    streamblob.torch.save({"old": 1}, path := tmp_path / "a.pt", format="torch")
+    with pytest.raises((pickle.PicklingError, AttributeError)):
+        streamblob.torch.save({"code": lambda: 0}, path, format="torch")
+    fill_the_disk(monkeypatch)
+    with pytest.raises(sb.SourceError, match="No space"):
+        streamblob.torch.save({"w": torch.ones(200_000)}, path, format="torch")
+    assert torch.load(path) == {"old": 1} and os.listdir(tmp_path) == ["a.pt"]
 
 
 @pytest.fixture

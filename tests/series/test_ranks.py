@@ -116,6 +116,12 @@ def test_all_of_three_ranks_fall_back_from_a_step_that_two_saved(tmp_path, harm)
     assert len(os.listdir(tmp_path)) == 4
 
 
+def test_in_an_object_store(bucket):  # noqa: F811
+    world.run(2, save_three, f"{bucket.url}/run", bucket.options)
+    assert len(bucket.names()) == 2 + 2 * 4
+    world.run(1, resume_at, f"{bucket.url}/run", bucket.options, 3)
+
+
 def fail_on_one_rank(rank, folder):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     state, unlimited = state_at(1), resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -26,10 +26,11 @@ from streamblob._series import records, series, snapshot
 from streamblob._series.commits import Commits
 from streamblob._series.nans import holds_nan
 from streamblob._tensors.memory import memory_of
+from tests.cli.test_commands import run as command
 from tests.saving.support import assert_equal_trees, exit_code, files_under, fork, version, version_at
 from tests.saving.test_atomic import disk, on_step  # noqa: F401
 from tests.series.support import damage, filled, loaded
-from tests.sources.conftest import bucket, minio_address, own_cache  # noqa: F401
+from tests.sources.conftest import azurite_endpoint, bucket, container, minio_address, own_cache  # noqa: F401
 from tests.support import assert_same
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -466,6 +467,43 @@ def test_a_file_system_without_hard_links(tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "link", refuse)
     assert loaded(filled(tmp_path, [1, 2])) == 2
+
+
+@pytest.mark.parametrize("store", ["bucket", pytest.param("container", marks=pytest.mark.slow)])
+def test_in_an_object_store(request, store, caplog):
+    bucket = request.getfixturevalue(store)  # noqa: F811
+    url, options = f"{bucket.url}/runs/a", {"keep": 2, "storage_options": bucket.options}
+    bucket.put("runs/a/notes.txt", b"mine")
+    run = filled(url, [1, 2], **options)
+    bucket.put("runs/a/step-00000003-3-00000000.sblob", b"of a killed save")
+    run, stale = filled(url, [3], **options), sb.sync.series(url, **options)
+    assert run.steps() == [2, 3] and len(bucket.names()) == 5 and loaded(stale) == 3
+    bucket.put(run.path(3).removeprefix(f"{bucket.url}/"), b"damaged")
+    assert loaded(run) == 2 and "passing over step 3" in caplog.text
+    with run:
+        run.save(3, version(3))
+    with pytest.raises(sb.SourceError, match="another writer"):
+        stale.save(4, {})
+    assert loaded(run) == 3 and bucket.get("runs/a/notes.txt") == b"mine"
+    wrong = {"secret_access_key" if store == "bucket" else "account_key": "d3Jvbmc="}
+    with pytest.raises(sb.SourceError):
+        sb.sync.series(url, storage_options=bucket.options | wrong).steps()
+
+
+def test_the_commands(tmp_path):
+    with filled(tmp_path, [5, 10]) as run:
+        run.save(200, {"w": np.array([np.nan])}, metrics={"loss": 0.25, "\x1b[2J": 1})
+    assert command("verify", tmp_path).exit_code == 0
+    lines = command("inspect", tmp_path).stdout.splitlines()
+    assert [line.split()[0] for line in lines[:4]] == ["STEP", "5", "10", "200"]
+    assert lines[3].endswith(r"8 B  loss=0.25 \x1b[2J=1 (holds NaN)")
+    damage(run.path(5)), os.unlink(run.path(10))
+    result = command("verify", tmp_path)
+    assert result.exit_code == 1 and "2 of 3 steps (5, 10)" in result.stderr
+    assert [line[:12] for line in result.stdout.splitlines()] == ["DAMAGED step"] * 2 + ["OK step 200"]
+    assert json.loads(command("verify", tmp_path, "--json").stdout)["damaged"][0]["file"] == run.path(5)
+    steps = json.loads(command("inspect", tmp_path, "--json").stdout)["steps"]
+    assert [(each["step"], "damage" in each) for each in steps] == [(5, False), (10, True), (200, False)]
 
 
 def test_the_golden_series_opens_and_goes_on(tmp_path):

@@ -1,11 +1,11 @@
-"""Between the planner's flat names and the nested values of a checkpoint."""
+"""Between the DCP planner's flat names and the nested values of a checkpoint."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from .._tensors.tree import Ref
+from .tree import Ref
 
 Path = tuple[str | int, ...]
 
