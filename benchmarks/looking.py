@@ -1,4 +1,4 @@
-"""`stats`, `diff` and `fingerprint` against `verify`, for each byte read, and their memory. Warm cache."""
+"""`stats`, `diff` and `fingerprint` against `verify`, for each byte read, and their memory."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ import numpy as np
 from harness import MIB, arguments, scratch, verdict
 
 import streamblob as sb
-from streamblob.bench.harness import growth_mib, in_fresh_process, interleaved
+from streamblob.bench.harness import growth_mib, in_fresh_process, interleaved, set_cache
 
 COLUMNS = 4096
 
@@ -37,37 +37,38 @@ def diff(a, b):
     assert not sb.sync.diff(a, b).unchanged
 
 
-def growth(call, a, b):
-    return growth_mib(lambda: call(a, b))
+def growth(name, a, b):
+    return growth_mib(partial({"stats": stats, "diff": diff}[name], a, b))
+
+
+def compare(a, b, rounds, cache):
+    rivals = {
+        "verify": lambda a, b: sb.sync.verify(a),
+        "stats": stats,
+        "diff": diff,
+        "fingerprint": fingerprint,
+    }
+    seconds = interleaved(
+        {name: partial(call, a, b) for name, call in rivals.items()},
+        rounds,
+        partial(set_cache, [str(a), str(b)], cache) if cache == "cold" else lambda: None,
+    )
+    verdict(f"{cache}, stats against verify", seconds["verify"] / seconds["stats"], at_least=0.5)
+    verdict(f"{cache}, diff against verify of both", 2 * seconds["verify"] / seconds["diff"], at_least=0.5)
+    print(f"       fingerprint against verify: {seconds['verify'] / seconds['fingerprint']:.2f}x (no target)")
 
 
 def main():
     options = arguments(__doc__)
-    for dtype in (ml_dtypes.bfloat16, np.float32):
-        with scratch(options) as folder:
-            in_fresh_process(write_pair, folder, options.scale * 1024 * MIB, dtype)
-            a, b = folder / "a.sblob", folder / "b.sblob"
-            print(f"{np.dtype(dtype).name}, {a.stat().st_size / MIB:.0f} MiB each")
-            rivals = {
-                "verify": lambda a, b: sb.sync.verify(a),
-                "stats": stats,
-                "diff": diff,
-                "fingerprint": fingerprint,
-            }
-            seconds = interleaved(
-                {name: partial(call, a, b) for name, call in rivals.items()}, options.rounds
-            )
-            verdict("stats against verify", seconds["verify"] / seconds["stats"], at_least=0.5)
-            verdict("diff against verify of both", 2 * seconds["verify"] / seconds["diff"], at_least=0.5)
-            hashing = seconds["verify"] / seconds["fingerprint"]
-            print(f"       fingerprint against verify: {hashing:.2f}x (no target)")
-            for call in (stats, diff):
-                verdict(
-                    f"memory of {call.__name__}",
-                    in_fresh_process(growth, call, a, b),
-                    at_most=400,
-                    unit=" MiB",
-                )
+    with scratch(options) as folder:
+        in_fresh_process(write_pair, folder, options.scale * 1024 * MIB, ml_dtypes.bfloat16)
+        a, b = folder / "a.sblob", folder / "b.sblob"
+        print(f"bfloat16, {a.stat().st_size / MIB:.0f} MiB each")
+        for cache in ("warm", "cold"):
+            set_cache([str(a), str(b)], cache)
+            compare(a, b, options.rounds, cache)
+        for name in ("stats", "diff"):
+            verdict(f"memory of {name}", in_fresh_process(growth, name, a, b), at_most=400, unit=" MiB")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,9 @@
 #include "internal.h"
 
 #define BLOCK 2048
-#define LANES 32
+#define PAIRS (BLOCK / 2)
+#define LANES 8
+#define MAGNITUDE 0x7FFFFFFF
 #ifndef FOR_VECTORS
 #define FOR_VECTORS
 #endif
@@ -15,6 +17,8 @@
 // Of the finite values. `squares` is the sum of squared distances from the mean.
 typedef struct { double count, least, greatest, mean, squares; i64 nans, infinities; } Summary;
 typedef struct { double largest; i64 changed; } Difference;
+typedef struct { float one, other; } Pair;
+typedef union { u32 bits; float value; } Word;
 
 static const void *widened(void *room, const u8 *values, i64 count, int from, int to) {
     if (from == to) return values;
@@ -47,49 +51,55 @@ static void summarize_doubles(const double *values, i64 count, Summary *all) {
     merge(all, finite, least, greatest, mean, squares);
 }
 
-INLINE int summarize_floats(const float *values, Summary *all) {
-    float lows[LANES], highs[LANES], sums[LANES] = {0}, rests[LANES] = {0}, squared[LANES] = {0};
-    for (int lane = 0; lane < LANES; lane++) lows[lane] = highs[lane] = values[lane];
-    for (int i = 0; i < BLOCK; i += LANES)
-#pragma GCC unroll 1
-        for (int lane = 0; lane < LANES; lane++) {
-            float value = values[i + lane];
-            lows[lane] = MIN(lows[lane], value), highs[lane] = MAX(highs[lane], value), sums[lane] += value;
-        }
-    float least = lows[0], greatest = highs[0], near = 0;
-    for (int lane = 0; lane < LANES; lane++)
-        least = MIN(least, lows[lane]), greatest = MAX(greatest, highs[lane]), near += sums[lane];
-    near /= BLOCK;
-    if (!isfinite(near)) return 0;
-    if (least == greatest) return merge(all, BLOCK, least, least, least, 0), 1;
-
-    for (int i = 0; i < BLOCK; i += LANES)
-#pragma GCC unroll 1
-        for (int lane = 0; lane < LANES; lane++) {
-            float distance = values[i + lane] - near;
-            rests[lane] += distance, squared[lane] += distance * distance;
-        }
-    double rest = 0, squares = 0;
-    for (int lane = 0; lane < LANES; lane++) rest += rests[lane], squares += squared[lane];
-    if (!(squares > 1e-30 && squares < 1e38)) return 0;
-    return merge(all, BLOCK, least, greatest, near + rest / BLOCK, squares - rest * rest / BLOCK), 1;
+// Two of a block's values. Which two does not matter, so a pair of bfloat16 is split where it lies.
+INLINE Pair pair_at(const void *block, int at, int is_bfloat16) {
+    if (!is_bfloat16) return (Pair){((const float *)block)[at], ((const float *)block)[at + PAIRS]};
+    u32 bits = ((const u32 *)block)[at];
+    return (Pair){(Word){bits << 16}.value, (Word){bits & 0xFFFF0000}.value};
 }
 
-INLINE int compare_floats(const float *first, const float *second, float tolerance, Difference *all) {
-    float largest[LANES] = {0}, sums[LANES] = {0};
-    int changed[LANES] = {0};
-    for (int i = 0; i < BLOCK; i += LANES)
+// Sums distances from a value near the mean, or large values would cancel.
+INLINE int summarize_floats(const void *block, int is_bfloat16, Summary *all) {
+    float near = all->count ? all->mean : pair_at(block, 0, is_bfloat16).one;
+    for (int attempt = 0; attempt < 2; attempt++) {
+        float lows[LANES], highs[LANES], rests[LANES] = {0}, squared[LANES] = {0};
+        for (int lane = 0; lane < LANES; lane++) lows[lane] = INFINITY, highs[lane] = -INFINITY;
+        for (int i = 0; i < PAIRS; i += LANES)
 #pragma GCC unroll 1
+            for (int lane = 0; lane < LANES; lane++) {
+                Pair pair = pair_at(block, i + lane, is_bfloat16);
+                float low = MIN(pair.one, pair.other), high = MAX(pair.one, pair.other);
+                float one = pair.one - near, other = pair.other - near;
+                lows[lane] = MIN(lows[lane], low), highs[lane] = MAX(highs[lane], high);
+                rests[lane] += one + other, squared[lane] += one * one + other * other;
+            }
+        double least = INFINITY, greatest = -INFINITY, rest = 0, squares = 0;
         for (int lane = 0; lane < LANES; lane++) {
-            float distance = fabsf(first[i + lane] - second[i + lane]);
-            largest[lane] = MAX(largest[lane], distance), sums[lane] += distance, changed[lane] += distance > tolerance;
+            least = MIN(least, lows[lane]), greatest = MAX(greatest, highs[lane]);
+            rest += rests[lane], squares += squared[lane];
         }
-    float sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
-    if (!isfinite(sum)) return 0;
-    for (int lane = 0; lane < LANES; lane++)
-        all->largest = MAX(all->largest, largest[lane]), all->changed += changed[lane];
-    return 1;
+        if (!(squares < 1e38)) return 0;
+        if (least == greatest) return merge(all, BLOCK, least, least, least, 0), 1;
+        if (squares < 1e-30) return 0;
+        if (rest * rest / BLOCK < squares / 2)
+            return merge(all, BLOCK, least, greatest, near + rest / BLOCK, squares - rest * rest / BLOCK), 1;
+        near += rest / BLOCK;
+    }
+    return 0;
+}
+
+INLINE int compare_floats(const void *first, const void *second, int is_bfloat16, float bound, Difference *all) {
+    // The bits of distances are in the order of their values, with infinity and NaN above all.
+    int largest = 0, changed = 0, most = (int)(Word){.value = bound}.bits;
+    for (int i = 0; i < PAIRS; i++) {
+        Pair a = pair_at(first, i, is_bfloat16), b = pair_at(second, i, is_bfloat16);
+        int one = (Word){.value = a.one - b.one}.bits & MAGNITUDE;
+        int other = (Word){.value = a.other - b.other}.bits & MAGNITUDE, larger = MAX(one, other);
+        largest = MAX(largest, larger), changed += (one > most) + (other > most);
+    }
+    float distance = (Word){(u32)largest}.value;
+    if (!isfinite(distance)) return 0;
+    return all->largest = MAX(all->largest, distance), all->changed += changed, 1;
 }
 
 static void compare_doubles(const double *first, const double *second, i64 count, double tolerance, Difference *all) {
@@ -100,10 +110,12 @@ static void compare_doubles(const double *first, const double *second, i64 count
     }
 }
 
-static FOR_VECTORS int summarize_vectors(const float *values, Summary *all) { return summarize_floats(values, all); }
+static FOR_VECTORS int summarize_vectors(const void *block, int is_bfloat16, Summary *all) {
+    return is_bfloat16 ? summarize_floats(block, 1, all) : summarize_floats(block, 0, all);
+}
 
-static FOR_VECTORS int compare_vectors(const float *first, const float *second, float tolerance, Difference *all) {
-    return compare_floats(first, second, tolerance, all);
+static FOR_VECTORS int compare_vectors(const void *a, const void *b, int is_bfloat16, float bound, Difference *all) {
+    return is_bfloat16 ? compare_floats(a, b, 1, bound, all) : compare_floats(a, b, 0, bound, all);
 }
 
 EXPORT void sb_summarize(const u8 *values, i64 count, int type, Summary *all) {
@@ -111,8 +123,10 @@ EXPORT void sb_summarize(const u8 *values, i64 count, int type, Summary *all) {
     double doubles[BLOCK];
     for (; count > 0; count -= BLOCK, values += MIN(count + BLOCK, BLOCK) * float_width(type)) {
         if (count >= BLOCK && type != FLOAT64) {
-            const float *block = widened(floats, values, BLOCK, type, FLOAT32);
-            if (instructions >= VECTORS ? summarize_vectors(block, all) : summarize_floats(block, all)) continue;
+            int is_bfloat16 = type == BFLOAT16;
+            const void *block = is_bfloat16 ? values : widened(floats, values, BLOCK, type, FLOAT32);
+            if (instructions ? summarize_vectors(block, is_bfloat16, all) : summarize_floats(block, is_bfloat16, all))
+                continue;
         }
         summarize_doubles(widened(doubles, values, MIN(count, BLOCK), type, FLOAT64), MIN(count, BLOCK), all);
     }
@@ -124,19 +138,18 @@ EXPORT void sb_compare(
     _Alignas(64) float floats[2][BLOCK];
     double doubles[2][BLOCK];
     // Rounded down, so that a float32 is above this exactly when it is above the tolerance.
-    float bound = (float)tolerance;
-    if (bound > tolerance) {
-        u32 bits;
-        memcpy(&bits, &bound, 4), bits--, memcpy(&bound, &bits, 4);
-    }
+    float bound = fabsf((float)tolerance);
+    if (bound > tolerance) bound = (Word){(Word){.value = bound}.bits - 1}.value;
+    int is_bfloat16 = first_type == BFLOAT16 && second_type == BFLOAT16, type = is_bfloat16 ? BFLOAT16 : FLOAT32;
     for (i64 at = 0; at < count; at += BLOCK) {
         const u8 *first = firsts + at * float_width(first_type), *second = seconds + at * float_width(second_type);
         i64 size = MIN(count - at, BLOCK);
         if (first_type == second_type && !memcmp(first, second, size * float_width(first_type))) continue;
         if (size == BLOCK && first_type != FLOAT64 && second_type != FLOAT64) {
-            const float *a = widened(floats[0], first, size, first_type, FLOAT32);
-            const float *b = widened(floats[1], second, size, second_type, FLOAT32);
-            if (instructions >= VECTORS ? compare_vectors(a, b, bound, all) : compare_floats(a, b, bound, all)) continue;
+            const void *a = widened(floats[0], first, size, first_type, type);
+            const void *b = widened(floats[1], second, size, second_type, type);
+            if (instructions ? compare_vectors(a, b, is_bfloat16, bound, all) : compare_floats(a, b, is_bfloat16, bound, all))
+                continue;
         }
         const double *a = widened(doubles[0], first, size, first_type, FLOAT64);
         compare_doubles(a, widened(doubles[1], second, size, second_type, FLOAT64), size, tolerance, all);

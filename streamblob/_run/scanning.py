@@ -16,6 +16,7 @@ from .._devices.caller import Caller
 from .._meter import Meter
 from .._plan.targets import Targets
 from .._plan.wanted import wanted_from
+from .._resources import usable_cores
 from .._tensors.info import Shape, TensorInfo
 from .._tensors.part import Part
 from .._tensors.view import TensorView
@@ -26,7 +27,8 @@ from .reading import Reading
 
 Bytes = NDArray[np.uint8]
 
-_BUFFER_BYTES = 32 << 20
+# Planning a buffer takes some milliseconds, which is as long as reading 20 MiB.
+_BUFFER_BYTES = 64 << 20
 _BUFFERS = 4
 _LOCAL_WORKERS, _REMOTE_WORKERS = 4, 8
 
@@ -67,7 +69,9 @@ async def scan_all(
     if any(scan.infos[0].numel * scan.width > _BUFFER_BYTES for scan in scans):
         catalogs = [await _for_pieces(catalog, tuning, meter) for catalog in catalogs]
     meter.expect(sum(info.nbytes for scan in scans for info in scan.infos))
-    workers = _REMOTE_WORKERS if any(catalog.sources.remote for catalog in catalogs) else _LOCAL_WORKERS
+    remote = any(catalog.sources.remote for catalog in catalogs)
+    workers = _REMOTE_WORKERS if remote else _LOCAL_WORKERS
+    tasks = min(_BUFFERS // len(catalogs), _BUFFERS if remote else max(2, usable_cores()))
     tuning = replace(tuning or Tuning(), workers=(tuning and tuning.workers) or workers)
     runs = _runs(catalogs, scans)
 
@@ -84,7 +88,7 @@ async def scan_all(
                 await in_worker(_hand_over, pieces, sides)
                 meter.advance(sum(values.nbytes for side in sides for values in side))
 
-    await together([work] * (_BUFFERS - len(catalogs) + 1))
+    await together([work] * tasks)
 
 
 async def _for_pieces(catalog: Catalog, tuning: Tuning | None, meter: Meter) -> Catalog:
