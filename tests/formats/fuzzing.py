@@ -1,20 +1,28 @@
 """Mutations of valid files. Some mend the checksums afterwards, so that the parser behind them is reached."""
 
+import argparse
 import collections
 import io
 import json
 import random
 import re
 import struct
+import warnings
 import zipfile
 import zlib
 from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
 
 import numpy as np
 import torch
 
 import streamblob as sb
 from tests.formats.test_conformance import CASES
+from tests.formats.test_numpy import written
+from tests.formats.test_odd_parts import Net, records, scripted, tar_of
+from tests.formats.test_pytorch import saved
+from tests.formats.test_rebuild import odd_tensors
 
 EDGES = [0, 1, 2, 127, 255, 2**15, 2**16 - 1, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2**63 - 1, 2**63, 2**64 - 1]
 JSON_VALUES = [
@@ -55,6 +63,16 @@ def corpus(folder):
     sb.sync.save(folder / "state.sblob", state | {"share": share}, metadata={"a": [1]})
     for name in ("state.pt", "state.sblob"):
         yield name, None, (folder / name).read_bytes()
+    with warnings.catch_warnings(action="ignore"):
+        objects = [argparse.Namespace(out=Path("a"), at=datetime.now(UTC)), np.random.default_rng(0), model]
+        yield "objects.pt", None, saved([objects, odd_tensors()])
+        yield "script.pt", None, scripted(torch.jit.trace(Net().eval(), torch.ones(3, 2)))
+        yield "records.npz", None, written(np.savez, t=records("C"), none=None)
+    yield (
+        "model.nemo",
+        None,
+        tar_of({"./config.yaml": b"a: 1", "./model_weights.ckpt": saved(state["views"])}),
+    )
 
 
 def mutate_bytes(data, chance):
@@ -144,11 +162,15 @@ class Pipe(io.BytesIO):
 
 def exercise(path, format_name, seed):
     """Anything but a result or a `StreamBlobError` escapes."""
-    with suppress(sb.StreamBlobError):
+    rebuild = seed % 3 > 0
+    with suppress(sb.StreamBlobError), warnings.catch_warnings(action="ignore"):
         if seed % 4 == 0:
-            sb.sync.convert(path, io.BytesIO(), source_format=format_name)
+            target = "torch" if seed % 8 else "sblob"
+            sb.sync.convert(path, io.BytesIO(), format=target, source_format=format_name, rebuild=rebuild)
         source = Pipe(path.read_bytes()) if seed % 4 == 1 else path
-        weights = sb.sync.load(source, format=format_name, framework="torch" if seed % 4 == 2 else None)
-        weights.tree(), weights.extras
+        weights = sb.sync.load(
+            source, format=format_name, framework="torch" if seed % 4 == 2 else None, rebuild=rebuild
+        )
+        weights.tree(keep_numpy=rebuild), weights.extras
         if seed % 4 == 3:
-            sb.sync.verify(path, format=format_name)
+            sb.sync.verify(path, format=format_name, finite=rebuild)
