@@ -5,15 +5,17 @@ file and computes from the page cache, so where the dtype stays it copies nothin
 it reads the file into memory of its own, as we do unless `mapped` is set.
 """
 
+import gc
 import multiprocessing
 import shutil
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
 import transformers
-from harness import arguments, in_fresh_process, scratch, verdict
+from harness import arguments, scratch, verdict
 from huggingface_hub import snapshot_download
 
 import streamblob as sb
@@ -56,12 +58,17 @@ def timed(loader, folder, dtype, cache):
     return seconds
 
 
+def first_call(*arguments):
+    """Forked from a process that has done only this script's imports, which saves repeating them."""
+    gc.collect()  # Pages that a dropped model still maps cannot be evicted.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(timed, *arguments).result()
+
+
 def medians(loaders, folder, dtype, rounds):
     """For each way to call, its name and the seconds of each loader."""
     ours, theirs = (first_logits(loader, folder, dtype)[1] for loader in loaders[:2])
     assert torch.equal(ours, theirs)
-    # Forked from a process that has done only this script's imports, which saves repeating them.
-    first_call = partial(in_fresh_process, timed, start_method="forkserver")
     for case, cache, run in (
         ("first call, cold", "cold", first_call),
         ("first call, warm", "warm", first_call),

@@ -42,5 +42,5 @@ def map_file(file: File) -> NDArray[np.uint8] | None:
     if address == _FAILED:
         return None
     mapped = (ctypes.c_ubyte * length).from_address(address)
-    weakref.finalize(mapped, _libc().munmap, address, length).atexit = False  # type: ignore[misc, unused-ignore]
-    return np.frombuffer(mapped, np.uint8)[access.offset :]
+    weakref.finalize(mapped, _libc().munmap, address, length).atexit = False
+    return np.frombuffer(memoryview(mapped), np.uint8)[access.offset :]

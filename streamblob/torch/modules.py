@@ -67,7 +67,9 @@ def load_module(
         if isinstance(source, Mapping):
             saved = LoadedState(source, prefix, options, tally)
         else:
-            opened = sync.open(source, verify=verify, format=format, storage_options=storage_options)
+            opened = sync.open(
+                source, verify=verify, format=format, storage_options=storage_options, rebuild=True
+            )
             saved = StoredState(stack.enter_context(shared(peers, opened)), prefix, options, tally)
         return _fill(module, as_the_model_has_it(saved, module), strict, prefix, place, tally)
 

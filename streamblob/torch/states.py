@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from .. import Report, TensorInfo, Weights, sync
 from ..errors import some_of
+from .rehearsal import stand_in_for
 from .sharing import load_together
 from .tally import Tally
 
@@ -51,6 +52,18 @@ class StoredState(State):
         self.is_pretrained = not prefix and checkpoint.metadata.get("format") == "pt"
         self._checkpoint, self._prefix, self._options, self._tally = checkpoint, prefix, options, tally
         self._outline = checkpoint.load(select=[], framework="torch", **options)
+        self._settle_parts()
+
+    def _settle_parts(self) -> None:
+        """A sparse or quantized tensor is stored in parts, and only real ones can be put together."""
+        stand_ins = {name: stand_in_for(info) for name, info in self.tensors.items()}
+        self._outline.update(stand_ins)
+        state, _ = _state_dict_in(self._outline.tree(), "", lambda leaf: leaf)
+        whole = set(map(id, tree_leaves(list(state.values()))))
+        parts = {name for name, stand_in in stand_ins.items() if id(stand_in) not in whole}
+        if wanted := [name for name in stand_ins if name in parts and name.startswith(self._prefix)]:
+            self._outline.update(self.read(wanted))
+        self.tensors = {name: info for name, info in self.tensors.items() if name not in parts}
 
     def filled(self, values: Mapping[str, Tensor]) -> tuple[OrderedDict[str, Any], Versions]:
         self._outline.update(values)
@@ -93,7 +106,9 @@ class LoadedState(State):
         }
 
     def _note(self, key: str, leaf: Any) -> None:
-        if hasattr(leaf, "__dlpack__") and id(leaf) not in self._names:
+        # The engine moves dense tensors, and the module is given any other as it is.
+        is_dense = not isinstance(leaf, Tensor) or (leaf.layout == torch.strided and not leaf.is_quantized)
+        if hasattr(leaf, "__dlpack__") and is_dense and id(leaf) not in self._names:
             name = f"{key}.{len(self._arrays)}" if key in self._arrays else key
             self._names[id(leaf)], self._arrays[name] = name, leaf
 

@@ -268,3 +268,26 @@ def test_a_file_from_torch_save(trained, tmp_path):
 def test_arguments_in_the_wrong_order_are_explained():
     with pytest.raises(TypeError, match="a module and then a source"):
         load_module("model.sblob", Tied())
+
+
+def test_a_pickled_module_gives_its_state_dict(tmp_path):
+    saved, model = (torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), torch.nn.BatchNorm2d(4)) for _ in range(2))
+    torch.save({"model": saved, "epoch": -1}, tmp_path / "best.pt")
+    load_module(model, tmp_path / "best.pt", prefix="model.")
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_sparse_and_quantized_tensors_are_put_together(tmp_path, is_loaded):
+    def build():
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4))
+        model.register_buffer("graph", torch.randn(4, 4).relu().to_sparse())
+        return torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
+
+    saved, model, inputs = build(), build(), torch.randn(2, 4)
+    torch.save(saved.state_dict(), tmp_path / "a.pt")
+    source = tmp_path / "a.pt"
+    load_module(model, sb.sync.load(source, framework="torch", rebuild=True) if is_loaded else source)
+    assert torch.equal(model(inputs), saved(inputs))
+    assert torch.equal(model.graph.to_dense(), saved.graph.to_dense())
