@@ -9,6 +9,7 @@ from ._api import auditing as _auditing
 from ._api import converting as _converting
 from ._api import examining as _examining
 from ._api import loading as _loading
+from ._api import prefetching as _prefetching
 from ._api import saving as _saving
 from ._api import snapshots as _snapshots
 from ._api import streaming as _streaming
@@ -54,6 +55,7 @@ series = _Series
 snapshot = _awaited(_snapshots.snapshot)
 convert = _awaited(_converting.convert)
 verify = _awaited(_verifying.verify)
+prefetch = _awaited(_prefetching.prefetch)
 seal = _awaited(_verifying.seal)
 audit = _auditing.audit
 diff = _awaited(_examining.diff)
@@ -89,6 +91,7 @@ __all__ = [
     "load",
     "load_into",
     "open",
+    "prefetch",
     "register_serializer",
     "save",
     "seal",

@@ -25,6 +25,7 @@ class Report:
         dropped: the tensors and other values that `convert` left out, by their names in the source.
         replaced: the files that `convert` wrote over or removed.
         unmatched: its patterns that matched nothing.
+        repaired: the files whose copy in the cache was found damaged, and fetched again.
         step: the step that a series loaded.
     """
 
@@ -42,4 +43,5 @@ class Report:
     dropped: tuple[str, ...] = ()
     replaced: tuple[str, ...] = ()
     unmatched: tuple[str, ...] = ()
+    repaired: tuple[str, ...] = ()
     step: int | None = None

@@ -5,6 +5,7 @@ from ._api import auditing as _auditing
 from ._api import converting as _converting
 from ._api import examining as _examining
 from ._api import loading as _loading
+from ._api import prefetching as _prefetching
 from ._api import saving as _saving
 from ._api import snapshots as _snapshots
 from ._api import streaming as _streaming
@@ -25,6 +26,7 @@ series = _Series
 snapshot = _blocking(_snapshots.snapshot)
 convert = _blocking(_converting.convert)
 verify = _blocking(_verifying.verify)
+prefetch = _blocking(_prefetching.prefetch)
 seal = _blocking(_verifying.seal)
 audit = _auditing.blocking_audit
 diff = _blocking(_examining.diff)
@@ -38,6 +40,7 @@ __all__ = [
     "load",
     "load_into",
     "open",
+    "prefetch",
     "save",
     "seal",
     "series",

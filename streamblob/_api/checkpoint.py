@@ -12,6 +12,7 @@ from typing import Any
 from .._catalog import Catalog
 from .._devices.placement import DeviceOption
 from .._formats.owners import Owner
+from .._io.cache import CacheOption
 from .._meter import Meter
 from .._open.byte_ranges import byte_ranges
 from .._open.identity import identity
@@ -106,12 +107,20 @@ class _Checkpoint(Resource):
         rebuild: bool = False,
         format: str | None = None,
         storage_options: StorageOptions = None,
+        cache: CacheOption = None,
         owner: Owner | None = None,
         variant: str | None = None,
     ) -> None:
         super().__init__()
         self._stored = Stored(
-            source, format, storage_options, verify, rebuild=rebuild, owner=owner, variant=variant
+            source,
+            format,
+            storage_options,
+            verify,
+            cache=cache,
+            rebuild=rebuild,
+            owner=owner,
+            variant=variant,
         )
         self._files = _SharedFiles()
         self._opened: Opened | None = None
@@ -138,7 +147,9 @@ class _Checkpoint(Resource):
         return self._opened
 
     def _origin(self, verify: Verify) -> Origin:
-        return _AlreadyOpen(self._files, self._require_open().catalog, verify, self.passed_over)
+        origin = _AlreadyOpen(self._files, self._require_open().catalog, verify, self.passed_over)
+        origin.cache = self._stored.cache
+        return origin
 
     def _load(
         self,

@@ -123,7 +123,9 @@ def diff(
     if isinstance(prefixes, str) or len(prefixes) != 2:
         raise ValueError(f"prefixes is a pair, one for each side, not {prefixes!r}")
     meter, choice = Meter(), _read_names(select)
-    origins = [Stored(each, format, storage_options, verify, rebuild=rebuild) for each in (first, second)]
+    origins = [
+        Stored(each, format, storage_options, verify, cache=None, rebuild=rebuild) for each in (first, second)
+    ]
     chosen = choice.__contains__ if isinstance(choice, dict) else choice
 
     async def work() -> Diff:

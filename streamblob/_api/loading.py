@@ -10,6 +10,7 @@ from typing import Any, Literal
 from .._catalog import Catalog, tensor_names
 from .._devices.caller import Caller
 from .._devices.placement import DeviceOption, Placement
+from .._io.cache import CacheOption
 from .._meter import Meter
 from .._plan.outputs import Outputs, fresh_outputs
 from .._plan.targets import Targets
@@ -80,6 +81,7 @@ def load(
     progress: Progress | None = None,
     format: str | None = None,
     storage_options: StorageOptions = None,
+    cache: CacheOption = None,
 ) -> Job[Weights]:
     """Load a checkpoint's tensors, checked, into memory that the caller then owns.
 
@@ -92,6 +94,8 @@ def load(
         dtype: casts float16, bfloat16, float32 and float64 tensors, and leaves the rest. It may be a
             function from the `TensorInfo` of each of those to a dtype, or to None to leave it.
         verify: `"auto"` checks every checksum there is, `"require"` refuses a file with none.
+        cache: keep what a remote source sends in this folder or, if True, in the usual one, and read it
+            from there the next time. None leaves that to `STREAMBLOB_CACHE_REMOTE`.
         mapped: for the CPU, check a local file and give copy-on-write views of it, which processes share.
             The file must not be rewritten in place while they live. What cannot be a view is read as usual.
         rebuild: for a PyTorch file, make `tree()` give standard types, sparse and quantized tensors and
@@ -109,7 +113,10 @@ def load(
         require_cpu(device)
     request = Request(device, framework, select, dtype, tuning)
     return load_from(
-        Stored(source, format, storage_options, verify, rebuild=rebuild), request, progress, mapped=mapped
+        Stored(source, format, storage_options, verify, cache=cache, rebuild=rebuild),
+        request,
+        progress,
+        mapped=mapped,
     )
 
 
@@ -164,6 +171,7 @@ def load_into(
     progress: Progress | None = None,
     format: str | None = None,
     storage_options: StorageOptions = None,
+    cache: CacheOption = None,
 ) -> Job[Report]:
     """Fill memory that exists already. Strides are honoured, and float types are cast.
 
@@ -182,7 +190,7 @@ def load_into(
     if isinstance(source, Mapping):
         origin = InMemory(source, verify)
     else:
-        origin = Stored(source, format, storage_options, verify)
+        origin = Stored(source, format, storage_options, verify, cache=cache)
     return fill_from(origin, targets, missing, unexpected, select, tuning, progress)
 
 

@@ -15,6 +15,7 @@ from .._formats import registry
 from .._formats.base import Segment
 from .._formats.owners import Owner
 from .._io.base import Location
+from .._io.cache import Cache, CacheOption
 from .._io.locate import locate_all
 from .._io.memory import MemoryFile
 from .._meter import Meter
@@ -41,6 +42,7 @@ class Origin(ABC):
         if verify not in get_args(Verify):
             raise ValueError(f'verify must be "auto", "require" or "off", not {verify!r}')
         self.verify = verify
+        self.cache: Cache | None = None
         self.gpus: set[int] = set()
         self.passed_over: tuple[str, ...] = ()
         self.is_piecemeal = False
@@ -55,7 +57,12 @@ class Origin(ABC):
 
     def report(self, meter: Meter, *, written: Iterable[str] = ()) -> Report:
         report = meter.report(written=written)
-        return replace(report, passed_over=self.passed_over, unreadable=tuple(self._unreadable))
+        return replace(
+            report,
+            passed_over=self.passed_over,
+            repaired=self.cache.take_repairs() if self.cache else (),
+            unreadable=tuple(self._unreadable),
+        )
 
     def admitted(self, catalog: Catalog) -> Catalog:
         self._unreadable |= catalog.unreadable
@@ -89,6 +96,7 @@ class Stored(Origin):
         verify: Verify,
         *,
         rebuild: bool = False,
+        cache: CacheOption = False,
         owner: Owner | None = None,
         variant: str | None = None,
     ) -> None:
@@ -99,7 +107,8 @@ class Stored(Origin):
         places = source if isinstance(source, list | tuple) else [source]
         if not places:
             raise ValueError("the list of files is empty")
-        self._locations = locate_all(places, options)
+        self.cache = Cache.of(cache)
+        self._locations = locate_all(places, options, self.cache)
         for location in self._locations:
             location.delimit(_one_file)
 

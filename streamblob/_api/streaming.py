@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, ParamSpec, Self, TypeVar
 from .._catalog import Catalog
 from .._devices.blob import LoadedBlob
 from .._devices.placement import DeviceOption
+from .._io.cache import CacheOption
 from .._plan.wanted import Select
 from .._report import Report
 from .._run.read_ahead import ReadAhead
@@ -118,6 +119,7 @@ def stream(
     progress: Progress | None = None,
     format: str | None = None,
     storage_options: StorageOptions = None,
+    cache: CacheOption = None,
 ) -> Producer:
     """Yield each tensor as a `TensorBlob` once it is complete and checked. Use it in a `with` block.
 
@@ -129,7 +131,10 @@ def stream(
     """
     request = Request(device, framework, select, dtype, tuning)
     return Producer(
-        Stored(source, format, storage_options, verify, rebuild=rebuild), request, progress, order
+        Stored(source, format, storage_options, verify, cache=cache, rebuild=rebuild),
+        request,
+        progress,
+        order,
     )
 
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from .._cancellation import check_cancelled
 from ..errors import SourceError, import_extra
 from . import faults
+from .cache import Cache
 from .credentials import Credentials, Provider
 from .faults import RequestError
 from .request_loop import start_request
@@ -38,6 +39,7 @@ class Service(NamedTuple):
     endpoint: for messages; holds no secret.
     make: gets `obstore.store` and the options of a store, and returns that store.
     secrets: values that no message may quote.
+    account: where buckets of one name can exist in several.
     """
 
     endpoint: str
@@ -45,12 +47,16 @@ class Service(NamedTuple):
     client_options: Mapping[str, Any] = {}
     provider: Provider | None = None
     secrets: Sequence[object] = ()
+    account: str = ""
 
 
 class Client:
     """The connections to one bucket or one folder on a web server, made at the first request."""
 
-    def __init__(self, find_service: Callable[[str], Service], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, find_service: Callable[[str], Service], options: Mapping[str, Any], cache: Cache | None
+    ) -> None:
+        self.cache = cache
         self.retries = Retries(options.get("retry_config") or {})
         self._client_options = {
             name: duration(value, name) if name.endswith("timeout") and not isinstance(value, str) else value
@@ -70,6 +76,11 @@ class Client:
         """Known once a request has been made."""
         assert self._service is not None
         return self._service.endpoint
+
+    @property
+    def account(self) -> str:
+        assert self._service is not None
+        return self._service.account
 
     def request(self, name: str, send: Callable[[Any], Awaitable[T]], *, sends_data: bool = False) -> T:
         """Await `send` with the store until it succeeds, fails for good or has had its retries."""

@@ -130,4 +130,6 @@ def _service(
         return store(bucket, config=config, **options)
 
     shown = re.sub(r"(?<=//)[^/]*@|\?.*", "", endpoint) or f"the {scheme}:// service"
-    return Service(shown, make, client_options, provider, list(given.values()))
+    return Service(
+        shown, make, client_options, provider, list(given.values()), settings.get("account_name", "")
+    )

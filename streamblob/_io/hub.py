@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from .base import TABLE_SUFFIX, File, Location
+from .cache import cache_folder
 from .hub_repo import Repo
 from .local import LocalPath
 from .local_file import LocalFile, os_errors
@@ -39,9 +40,8 @@ def on_hub(url: str, options: Mapping[str, Any], repos: Repos) -> Location:
     return HubPath(repo, (match["path"] or "").strip("/"))
 
 
-def cache_folder() -> str:
-    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return os.environ.get("STREAMBLOB_CACHE") or os.path.join(caches, "streamblob")
+def _table_path(sha256: str) -> str:
+    return os.path.expanduser(os.path.join(cache_folder(), "tables", sha256 + TABLE_SUFFIX))
 
 
 class HubPath(Location):
@@ -56,7 +56,13 @@ class HubPath(Location):
         return self._repo.download(self._path, self.name)
 
     def open(self) -> File:
+        if self._is_left_on_hub:
+            return self._repo.open_by_ranges(self._path, self.name)
         return LocalFile(self._local, self.name)
+
+    @cached_property
+    def _is_left_on_hub(self) -> bool:
+        return not self._path.endswith(".json") and self._repo.reads_by_ranges(self._path)
 
     def listing(self) -> list[str] | None:
         prefix = f"{self._path}/" if self._path else ""
@@ -70,7 +76,10 @@ class HubPath(Location):
         return HubPath(self._repo, os.path.join(os.path.dirname(self._path), basename))
 
     def known_sha256(self) -> str | None:
-        return self._sha256
+        if self._is_left_on_hub or (digest := self._sha256) is None:
+            return None
+        # One who would not download a file would not hash it either.
+        return digest if self._repo.downloads or os.path.exists(_table_path(digest)) else None
 
     @cached_property
     def _sha256(self) -> str | None:
@@ -90,7 +99,7 @@ class HubPath(Location):
 
     def table(self) -> Location | None:
         digest = self.known_sha256()
-        return LocalPath(os.path.join(cache_folder(), "tables", digest + TABLE_SUFFIX)) if digest else None
+        return LocalPath(_table_path(digest)) if digest else None
 
     def damage_hint(self) -> str:
         return f"To have it downloaded again, delete {os.path.realpath(self._local)}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import logging
 import os
 import re
@@ -16,10 +17,13 @@ from typing import Any, NamedTuple
 
 from .._cancellation import POLL_SECONDS, check_cancelled
 from ..errors import SourceError, import_extra
-from .faults import not_found
+from .base import File
+from .faults import RequestError, not_found
 from .stalls import abandonable, result_of, start_detached
+from .web import on_web
 
 _LOGGERS = ("huggingface_hub.file_download", "huggingface_hub.utils._http", "httpx", "httpx2")
+_LOG_IN = "Run `hf auth login`, or set HF_TOKEN or the storage option hf_token"
 _downloading = ContextVar("downloading", default=False)
 
 
@@ -33,6 +37,8 @@ class _Commit(NamedTuple):
 class Repo:
     def __init__(self, repo_id: str, revision: str, name: str, options: Mapping[str, Any]) -> None:
         self.name = name
+        self.downloads = options.get("hf_download", True)
+        self._options = options
         self._id = repo_id
         self._revision = revision
         self._access = {"token": options.get("hf_token"), "endpoint": options.get("hf_endpoint")}
@@ -50,6 +56,27 @@ class Repo:
 
     def has_sha256_ids(self) -> bool:
         return len(self._commit().id) == 64
+
+    def reads_by_ranges(self, path: str) -> bool:
+        if self.downloads or not importlib.util.find_spec("obstore"):
+            return False
+        commit = self._commit()
+        return path in commit.files and not (self._snapshot(commit.id) / path).is_file()
+
+    def open_by_ranges(self, path: str, name: str) -> File:
+        hub = self._hub
+        url = hub.hf_hub_url(self._id, path, revision=self._commit().id, endpoint=self._access["endpoint"])
+        headers = hub.utils.build_hf_headers(token=self._access["token"], library_name="streamblob")
+        location = on_web(url, {**self._options, "headers": headers})
+        location.name = name
+        try:
+            return location.open()
+        except RequestError as error:
+            if not error.denied:
+                raise
+        raise SourceError(
+            f"{name}: access denied: accept this model's terms on the hub, if it has any. {_LOG_IN}"
+        )
 
     def download(self, path: str, name: str) -> str:
         """Where the file is in the hub's cache, once it is there."""
@@ -147,19 +174,18 @@ class Repo:
         errors = self._hub.errors
         if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
             error = error.__cause__
-        log_in = "Run `hf auth login`, or set HF_TOKEN or the storage option hf_token"
         if isinstance(error, errors.GatedRepoError):
-            return SourceError(f"{name}: access denied: accept this model's terms on the hub. {log_in}")
+            return SourceError(f"{name}: access denied: accept this model's terms on the hub. {_LOG_IN}")
         if isinstance(error, errors.RevisionNotFoundError):
             return not_found(name, "No such revision on the hub")
         if isinstance(error, errors.RepositoryNotFoundError):
-            return not_found(name, f"No such model on the hub, or it is private. {log_in}")
+            return not_found(name, f"No such model on the hub, or it is private. {_LOG_IN}")
         if isinstance(error, errors.OfflineModeIsEnabled):
             return SourceError(f"{name}: it is not cached, and HF_HUB_OFFLINE is set")
         if (status := _status(error)) == 404:
             return not_found(name)
         if status in (401, 403):
-            return SourceError(f"{name}: access denied: the hub answered {status}. {log_in}")
+            return SourceError(f"{name}: access denied: the hub answered {status}. {_LOG_IN}")
         reason = f"it answered {status}" if status else f"{type(error).__name__}: {_unsigned(str(error))}"
         return SourceError(f"{name}: it is not cached, and could not be had from the hub: {reason}")
 

@@ -10,6 +10,7 @@ from urllib.parse import unquote_to_bytes
 
 from . import clouds, hub, objects, web
 from .base import Location
+from .cache import Cache
 from .memory import BytesLocation
 from .streams import NamedPath, Stream, is_handle
 
@@ -22,12 +23,14 @@ def locate(place: Any, storage_options: Mapping[str, Any] | None = None) -> Loca
     return locate_all([place], storage_options)[0]
 
 
-def locate_all(places: Iterable[Any], storage_options: Mapping[str, Any] | None) -> list[Location]:
+def locate_all(
+    places: Iterable[Any], storage_options: Mapping[str, Any] | None, cache: Cache | None = None
+) -> list[Location]:
     repos: hub.Repos = {}
-    return [_locate(place, storage_options or {}, repos) for place in places]
+    return [_locate(place, storage_options or {}, repos, cache) for place in places]
 
 
-def _locate(place: Any, options: Mapping[str, Any], repos: hub.Repos) -> Location:
+def _locate(place: Any, options: Mapping[str, Any], repos: hub.Repos, cache: Cache | None) -> Location:
     if isinstance(place, Location):
         return place
     if isinstance(place, bytes | bytearray | memoryview):
@@ -46,9 +49,9 @@ def _locate(place: Any, options: Mapping[str, Any], repos: hub.Repos) -> Locatio
         raise ValueError(f"this {scheme}:// URL has lost a slash, as it does in a Path; pass it as a str")
     options = _options_for(text, options)
     if scheme in clouds.SCHEMES:
-        return objects.in_store(text, options)
+        return objects.in_store(text, options, cache)
     if scheme in ("http", "https"):
-        return web.on_web(text, options)
+        return web.on_web(text, options, cache)
     if scheme == "hf":
         return hub.on_hub(text, options, repos)
     if scheme == "file":

@@ -10,11 +10,11 @@ from typing import Any, BinaryIO
 
 from ..errors import SourceError
 from .base import File, Location
+from .cache import Cache
 from .client import Client
 from .clouds import AZURE, SCHEMES, store_service
 from .faults import RequestError, UploadInterrupted, not_found
 from .remote import Remote
-from .remote_file import RemoteFile
 from .upload import DEFAULT_PART_BYTES, MIN_PART_BYTES, part_size_for, uploading
 
 # A store has no lock that dies with its holder, so a save this old is taken for dead.
@@ -24,7 +24,7 @@ _ALREADY_THERE = (304, 409, 412)
 _CLAIM = re.compile(r"\.streamblob-([0-9a-f]+)\.claim")
 
 
-def in_store(url: str, options: Mapping[str, Any]) -> Location:
+def in_store(url: str, options: Mapping[str, Any], cache: Cache | None) -> Location:
     """The key is taken as it is written, as the stores' own tools take it: `%`, `?` and `#` are plain."""
     scheme, _, rest = url.partition("://")
     bucket, _, key = rest.partition("/")
@@ -36,7 +36,7 @@ def in_store(url: str, options: Mapping[str, Any]) -> Location:
     part_size = options.get("part_size", DEFAULT_PART_BYTES)
     if not isinstance(part_size, int) or part_size < MIN_PART_BYTES:
         raise ValueError(f"part_size must be a number of bytes from {MIN_PART_BYTES} up, not {part_size!r}")
-    client = Client(store_service(scheme, bucket, options), options)
+    client = Client(store_service(scheme, bucket, options), options, cache)
     return StoredObject(client, f"{scheme}://{bucket}", key, part_size)
 
 
@@ -139,7 +139,7 @@ class StoredObject(Remote):
 
     def _require_present(self) -> None:
         try:
-            RemoteFile(self._client, self._key, self.name).close()
+            self._request_file().close()
         except RequestError as error:
             if not error.denied:
                 raise

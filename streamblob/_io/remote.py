@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from .base import File, Location
+from .base import TABLE_SUFFIX, File, Location
+from .cached_file import through_cache
 from .client import Client
 from .faults import RequestError, not_found
-from .remote_file import RemoteFile
+from .remote_file import HEAD_BYTES, LEAST_HEAD_BYTES, RemoteFile
 
 
 class Remote(Location):
@@ -19,15 +20,25 @@ class Remote(Location):
         self.name = name
         self.basename = basename
         self._probed: RemoteFile | None = None
+        # Indexes, configurations and tables come whole with the request that would ask for their version.
+        self._cache = None if basename.endswith((".json", TABLE_SUFFIX)) else client.cache
 
     def open(self) -> File:
         probed, self._probed = self._probed, None
         try:
-            return probed or RemoteFile(self._client, self._key, self.name)
+            file = probed or self._request_file()
         except RequestError as error:
             if self._refusal_means_absent and 400 <= error.status < 500:
                 raise not_found(self.name) from None
             raise
+        return through_cache(file, self._place(), self._cache) if self._cache else file
+
+    def _request_file(self) -> RemoteFile:
+        return RemoteFile(self._client, self._key, self.name, LEAST_HEAD_BYTES if self._cache else HEAD_BYTES)
+
+    def _place(self) -> tuple[str, ...]:
+        """What tells this object from all others, whoever asks for it."""
+        return self._client.endpoint, self._client.account, self.name
 
     def exists(self) -> bool:
         return self._probe() is not None
@@ -43,7 +54,7 @@ class Remote(Location):
     def _probe(self) -> RemoteFile | None:
         """The file here, if there is one to be had. It is kept for `open`, which saves a request."""
         try:
-            self._probed = RemoteFile(self._client, self._key, self.name)
+            self._probed = self._request_file()
         except FileNotFoundError:
             return None
         except RequestError as error:

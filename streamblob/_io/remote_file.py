@@ -18,6 +18,8 @@ from .memory import MemoryFile
 
 # The request that finds the size also brings what a parser reads first, and all of most indexes.
 HEAD_BYTES = 256 << 10
+# Where the cache may have the rest, it brings only enough to tell a web page.
+LEAST_HEAD_BYTES = 64
 _DOWNLOAD_CHUNK = 1 << 20
 _PAST_THE_END = 416
 
@@ -27,22 +29,26 @@ class RemoteFile(File):
 
     remote = True
 
-    def __init__(self, client: Client, key: str, name: str) -> None:
+    def __init__(self, client: Client, key: str, name: str, head_bytes: int = HEAD_BYTES) -> None:
         self.name = name
         self._client = client
         self._key = key
         self.modified: float | None = None
-        self._version: object = None
+        self.has_validator = False
+        self.version: object = None
         self._head: Any = b""
         self._copy: File | None = None
         self._copying = threading.Lock()
         try:
-            self._head = client.request(name, partial(self._range, 0, HEAD_BYTES))
+            self._head = client.request(name, partial(self._range, 0, head_bytes))
         except RequestError as error:
             # An empty file has no range at all.
             if not error.ignores_range and error.status != _PAST_THE_END:
                 raise
-            self._whole()
+            if head_bytes == HEAD_BYTES:
+                self._whole()
+            else:
+                self._head = client.request(name, self._start_of_whole)
 
     def looks_like_markup(self) -> bool:
         start = self._copy.read(0, min(64, self.size)) if self._copy else bytes(self._head[:64])
@@ -56,25 +62,30 @@ class RemoteFile(File):
         head, self._head = self._head, b""
         if end <= len(head):
             MemoryFile(head, self.name).read_into(offset, views)
+        elif self._copy:
+            self._copy.read_into(offset, views)
         elif end > offset:
-            self._holder(offset, end).read_into(offset, views)
+            MemoryFile(self.fetch(offset, end), self.name, offset).read_into(offset, views)
 
     def close(self) -> None:
         if self._copy:
             self._copy.close()
 
-    def _holder(self, start: int, end: int) -> File:
-        if self._copy:
-            return self._copy
+    def fetch(self, start: int, end: int) -> memoryview:
         try:
-            data = self._client.request(self.name, partial(self._range, start, end))
+            if not self._copy:
+                return memoryview(self._client.request(self.name, partial(self._range, start, end)))
         except FileNotFoundError:
             raise SourceError(f"{self.name}: removed while it was being read") from None
         except RequestError as error:
-            if error.ignores_range:
-                return self._whole()
-            raise self._replaced() if error.status == _PAST_THE_END else error from None
-        return MemoryFile(data, self.name, start)
+            if not error.ignores_range:
+                raise self._replaced() if error.status == _PAST_THE_END else error from None
+        return memoryview(self._whole().read(start, end - start))
+
+    async def _start_of_whole(self, store: Any) -> bytes:
+        result = await store.get_async(self._key)
+        self._hold_version(result.meta)
+        return bytes(await anext(result.stream(LEAST_HEAD_BYTES), b""))[:LEAST_HEAD_BYTES]
 
     async def _range(self, start: int, end: int, store: Any) -> Any:
         result = await store.get_async(self._key, options={"range": (start, end)})
@@ -89,11 +100,12 @@ class RemoteFile(File):
     def _hold_version(self, meta: Any) -> None:
         # Compared here, because If-Match fails on a weak ETag and many servers ignore it.
         version = (meta["size"], meta["e_tag"] or meta["last_modified"])
-        if self._version is None:
-            self._version, self.size = version, meta["size"]
+        if self.version is None:
+            self.version, self.size = version, meta["size"]
             # obstore gives the epoch where a server gives no date.
             self.modified = meta["last_modified"].timestamp() or None
-        elif version != self._version:
+            self.has_validator = bool(meta["e_tag"] or self.modified)
+        elif version != self.version:
             raise self._replaced()
 
     def _replaced(self) -> SourceError:

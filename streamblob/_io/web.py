@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from .base import Location
+from .cache import Cache
 from .client import Client, Service
 from .faults import RequestError
 from .remote import Remote
@@ -17,9 +18,15 @@ from .remote import Remote
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 _LINK = re.compile(r"""(?i)href=["']([^"'?#\[]+)""")
 _MAX_PAGE_BYTES = 16 << 20
+# How S3, CloudFront, Google and Azure sign a URL.
+_SIGNATURE = re.compile(r"(?i)(^|&)(x-amz-signature|x-goog-signature|signature|sig)=")
+_SIGNING_FIELD = re.compile(
+    r"(?i)(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
+    r"|sig|s[eiprstv]|s[ir][pt]|spr|sk(oid|tid|[estv]))="
+)
 
 
-def on_web(url: str, options: Mapping[str, Any]) -> Location:
+def on_web(url: str, options: Mapping[str, Any], cache: Cache | None = None) -> Location:
     try:
         parts = urlsplit(url)
         valid = bool(parts.hostname) and parts.port != 0
@@ -33,7 +40,7 @@ def on_web(url: str, options: Mapping[str, Any]) -> Location:
         login = unquote(f"{parts.username}:{parts.password or ''}")
         headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
     options = {**options, "client_options": {**client_options, "default_headers": headers}}
-    return WebPath(parts._replace(netloc=parts.netloc.rpartition("@")[2], fragment=""), options)
+    return WebPath(parts._replace(netloc=parts.netloc.rpartition("@")[2], fragment=""), options, cache)
 
 
 class WebPath(Remote):
@@ -41,9 +48,12 @@ class WebPath(Remote):
 
     lists_fully = False
 
-    def __init__(self, url: SplitResult, options: Mapping[str, Any], folder: Client | None = None) -> None:
+    def __init__(
+        self, url: SplitResult, options: Mapping[str, Any], cache: Cache | None, folder: Client | None = None
+    ) -> None:
         self._url = url
         self._options = options
+        self._shared_cache = cache
         self._folder_path, _, last = url.path.rpartition("/")
         self._folder = folder or self._client_at(self._folder_path)
         # obstore quotes a key in its own way, and a signature holds only for the path as it was written.
@@ -55,16 +65,26 @@ class WebPath(Remote):
         endpoint = f"{self._url.scheme}://{self._url.netloc}"
         url = self._url._replace(path=path).geturl()
         service = Service(endpoint, lambda stores, **options: stores.HTTPStore(url, **options))
-        return Client(lambda name: service, self._options)
+        return Client(lambda name: service, self._options, self._shared_cache)
+
+    def _place(self) -> tuple[str, ...]:
+        """A query may choose the file, as in `?id=5`. A signature does not, and is new each time."""
+        is_signed = _SIGNATURE.search(self._url.query)
+        fields = [
+            each for each in self._url.query.split("&") if not (is_signed and _SIGNING_FIELD.match(each))
+        ]
+        return self._url._replace(query="").geturl(), *filter(None, fields)
 
     def child(self, basename: str) -> WebPath:
         if not self.basename:
             return self.sibling(basename)
-        return WebPath(self._url._replace(path=f"{self._url.path}/{quote(basename)}"), self._options)
+        return WebPath(
+            self._url._replace(path=f"{self._url.path}/{quote(basename)}"), self._options, self._shared_cache
+        )
 
     def sibling(self, basename: str) -> WebPath:
         url = self._url._replace(path=f"{self._folder_path}/{quote(basename)}")
-        return WebPath(url, self._options, None if "/" in basename else self._folder)
+        return WebPath(url, self._options, self._shared_cache, None if "/" in basename else self._folder)
 
     def listing(self) -> list[str] | None:
         """The files that the folder's page links to; none if it has no page."""

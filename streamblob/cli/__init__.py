@@ -9,6 +9,7 @@ import typer
 import streamblob
 
 from .bench import bench
+from .caching import cache, prefetch
 from .diff import diff
 from .inspect import inspect
 from .reading import load, verify
@@ -21,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (load, inspect, diff, verify, seal, convert, bench):
+for command in (load, inspect, diff, verify, seal, convert, prefetch, cache, bench):
     app.command()(command)
 
 

@@ -45,8 +45,13 @@ def inspect(
     with exit_on_error(as_json):
         if not (select or summary or stats or fingerprint) and (run := series.opened(sources)):
             return series.inspect_steps(run, as_json)
+        hub = {"hf_download": stats or fingerprint or verify == "require"}
         with sb.sync.open(
-            options.source_of(sources), format=format_name, verify=verify, rebuild=rebuild
+            options.source_of(sources),
+            format=format_name,
+            verify=verify,
+            rebuild=rebuild,
+            storage_options=hub,
         ) as opened:
             matches = options.matcher(select)
             tensors = [info for name, info in opened.tensors.items() if not matches or matches(name)]
@@ -192,6 +197,8 @@ def _print_totals(
     say(f"{opened.format}, {files}: {counted(len(tensors), 'tensor')}, {elements}, {size}")
     if verify == "off":
         say("Checksums: not looked at")
+    elif any(name.lower().startswith("hf://") for name in opened.unverified) and not has_read:
+        say("Checksums: the hub's sha256 is checked when the tensors are read")
     elif opened.unverified:
         say(f"Checksums: none in {len(opened.unverified)} of {files}; `streamblob seal` adds them")
     elif has_read:

@@ -33,6 +33,11 @@ Select = Annotated[
 Rebuild = Annotated[
     bool, typer.Option("--rebuild", help="Take a pickled module as its state dict, and make standard types.")
 ]
+Cache = Annotated[
+    bool | None,
+    typer.Option("--cache/--no-cache", help="Keep a remote source on local disk for the next time."),
+]
+CacheDir = Annotated[str | None, typer.Option(metavar="FOLDER", help="Use the cache in this folder.")]
 Verify = Annotated[
     Literal["auto", "require", "off"],
     typer.Option(help="Check what checksums there are, demand them, or skip."),
@@ -45,6 +50,10 @@ def source_of(arguments: Sequence[str]) -> Any:
             raise ValueError("- reads a checkpoint from standard input, which is a terminal")
         return sys.stdin.buffer
     return arguments[0] if len(arguments) == 1 else list(arguments)
+
+
+def cache_of(switch: bool | None, folder: str | None) -> bool | str | None:
+    return switch if switch is False or not folder else folder
 
 
 def device_of(argument: str) -> str:

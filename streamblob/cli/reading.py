@@ -31,6 +31,8 @@ def load(
     stream: Annotated[
         bool, typer.Option("--stream", help="Drop each tensor as it arrives, as is always done for -.")
     ] = False,
+    cache: options.Cache = None,
+    cache_dir: options.CacheDir = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Reading threads.")] = None,
     format_name: options.Format = None,
     as_json: options.Json = False,
@@ -45,6 +47,7 @@ def load(
                 "dtype": options.dtype_of(dtype),
                 "select": options.matcher(select),
                 "verify": verify,
+                "cache": options.cache_of(cache, cache_dir),
                 "tuning": sb.Tuning(workers=workers),
                 "format": format_name,
                 "progress": progress,

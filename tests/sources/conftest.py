@@ -40,7 +40,9 @@ def web():
 
 
 @pytest.fixture
-def hub(web, tmp_path):
+def hub(web, tmp_path, monkeypatch):
+    # With telemetry, the library also asks the real hub.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     return Hub(web, tmp_path / "hub-cache")
 
 

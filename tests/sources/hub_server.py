@@ -42,4 +42,7 @@ class Hub:
         if (data := files.get(match[3])) is None:
             return request.reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         headers = {"X-Repo-Commit": commit, **self.headers_of(data)}
+        if request.range:
+            self.server.files[request.file] = data
+            return request.serve(headers=headers)
         request.reply(200, data, headers, self.spoil(request))

@@ -8,9 +8,11 @@ import huggingface_hub.constants
 import numpy as np
 import pytest
 import safetensors.numpy
+from typer.testing import CliRunner
 
 import streamblob as sb
 from streamblob._save import sealing
+from streamblob.cli import app
 from tests.sources.minio import free_port
 from tests.sources.support import assert_cancels_promptly, eventually, sharded, under
 from tests.support import assert_same, flip_bit, random_tensors
@@ -40,6 +42,34 @@ def test_only_the_weights_are_downloaded_and_hashed_once(hub, own_cache, monkeyp
     monkeypatch.delattr(sealing, "scan")
     assert_same(load(hub), TENSORS)
     assert [name for name in hub.downloads() if name != "config.json"] == sorted(files)
+
+
+def test_inspect_fetches_only_headers(hub, monkeypatch, own_cache):
+    def inspect(*options):
+        result = CliRunner().invoke(app, ["inspect", "hf://org/name", "--json", *options])
+        assert result.exit_code == 0, result.output
+        return json.loads(result.stdout)
+
+    def script(request):
+        if request.file.endswith(".safetensors"):
+            logins.add(request.headers["Authorization"])
+        hub.answer(request)
+
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", hub.server.url)
+    template = hub.server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub.options["hf_cache_dir"]))
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    logins, hub.server.script = set(), script
+    tensors = random_tensors(count=2, elements=500_000)
+    hub.publish(sharded(tensors))
+    assert inspect()["nbytes"] == sum(tensor.nbytes for tensor in tensors.values())
+    spans = [span for _, file, span in hub.server.requests if file.endswith(".safetensors")]
+    assert (spans, logins) == ([(0, 256 << 10)] * 2, {"Bearer made-up"})
+    assert not own_cache.exists() and not list(hub.options["hf_cache_dir"].rglob("*.safetensors"))
+    assert inspect("--stats")["unverified"] == []
+    hub.server.requests.clear()
+    assert (inspect()["unverified"], hub.downloads()) == ([], [])
 
 
 def test_revisions_files_and_folders(hub):
