@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamblob as sb
-from streamblob._formats.pytorch.counting import Incomplete, require_within
+from streamblob._formats.pytorch.counting import Incomplete, Tally
 
 from .zip_support import parsed, zipped
 
@@ -98,12 +98,13 @@ def test_instructions_are_counted_as_pickletools_does(protocol):
     values = [(at, at << 20, at << 70, at / 3, "é" * (at % 200), bytes(at % 300), range) for at in range(600)]
     data = pickle.dumps(values, protocol)
     count = sum(1 for _ in pickletools.genops(data)) - 1
-    require_within(data + data, 0, count)
     with pytest.raises(ValueError, match="instructions"):
-        require_within(data, 0, count - 1)
+        Tally(0, count - 1).require_within(data)
+    tally = Tally(0, count)
     for length in range(len(data) - 400, len(data)):
         with pytest.raises(Incomplete):
-            require_within(data[:length], 0, count)
+            tally.require_within(data[:length])
+    tally.require_within(data + data)
 
 
 def test_long_lists_of_numbers():

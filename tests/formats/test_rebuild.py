@@ -202,6 +202,7 @@ def test_numpy_arrays_come_back_as_such(tmp_path):
     values = {"f": grid.T, "half": grid.astype(ml_dtypes.bfloat16), "none": grid[:0], "w": torch.ones(2)}
     values["rng"] = np.random.RandomState(0).get_state()[1]
     torch.save(values, tmp_path / "torch.pt")
+    streamblob.torch.save(values, tmp_path / "ours.pt")
     sb.sync.convert(tmp_path / "torch.pt", tmp_path / "converted.sblob", rebuild=True)
     for path in tmp_path.iterdir():
         found = rebuilt(path)

@@ -33,24 +33,36 @@ class Incomplete(ValueError):
         self.needed = needed
 
 
-def require_within(data: bytes, at: int, limit: int) -> None:
-    """Raises ValueError if the pickle at `at` is too long or cut short. Other faults are the reader's."""
-    count = 0
-    while True:
-        for step in _STEPS:
-            while run := _instructions(step).match(data, at):
-                at, count = run.end(), count + step
-                if count > limit:
-                    raise ValueError(f"its pickle is over the limit of {limit} instructions")
-                check_cancelled()
-        if at >= len(data) or data[at] in _FIXED:
-            raise Incomplete(len(data) + 1)
-        if data[at] not in _COUNTED:
-            return
-        start = at + 1 + _COUNTED[data[at]]
-        at, count = start + int.from_bytes(data[at + 1 : start], "little"), count + 1
-        if at > len(data):
-            raise Incomplete(at)
+class Tally:
+    """The instructions of the pickle that begins at `at`, counted as far as its bytes are known."""
+
+    def __init__(self, at: int, limit: int) -> None:
+        self._at = at
+        self._limit = limit
+        self._count = 0
+
+    def require_within(self, data: bytes) -> None:
+        """Raises ValueError if it is too long or cut short. Other faults are the reader's to find."""
+        while True:
+            for step in _STEPS:
+                while run := _instructions(step).match(data, self._at):
+                    self._advance(run.end(), step)
+            at = self._at
+            if at >= len(data) or data[at] in _FIXED:
+                raise Incomplete(len(data) + 1)
+            if data[at] not in _COUNTED:
+                return
+            start = at + 1 + _COUNTED[data[at]]
+            if (end := start + int.from_bytes(data[at + 1 : start], "little")) > len(data):
+                raise Incomplete(end)
+            self._advance(end, 1)
+
+    def _advance(self, at: int, count: int) -> None:
+        self._at = at
+        self._count += count
+        if self._count > self._limit:
+            raise ValueError(f"its pickle is over the limit of {self._limit} instructions")
+        check_cancelled()
 
 
 @cache

@@ -12,7 +12,7 @@ import struct
 from typing import Any, NamedTuple
 
 from ..._cancellation import check_cancelled
-from .counting import Incomplete, require_within
+from .counting import Incomplete, Tally
 
 # A tensor takes about 30.
 MAX_INSTRUCTIONS = 16_000_000
@@ -135,7 +135,7 @@ def read(data: bytes, at: int = 0, limit: int = MAX_INSTRUCTIONS) -> Graph:
     references = []
     u32 = _U32.unpack_from
     if len(data) - at > limit:
-        require_within(data, at, limit)
+        Tally(at, limit).require_within(data)
     try:
         while True:
             check_cancelled()
