@@ -1,6 +1,7 @@
 """Loads through the cache, from an HTTP server on loopback that sends 200 MB/s in all."""
 
 import multiprocessing
+import os
 import shutil
 
 from harness import MIB, arguments, interleaved, random_model, scratch, verdict
@@ -9,6 +10,8 @@ from server import serving
 import streamblob as sb
 
 MODEL_BYTES, RATE, PROCESSES = 512 * MIB, 200e6, 4
+# A load from the cache is over so soon that connecting would count for much.
+LARGE_MODEL_BYTES = 2048 * MIB
 
 
 def load(source, cache=False, verify="require"):
@@ -53,13 +56,23 @@ def main():
         load(url, cache)
         again = server.sent_bytes.value - before
 
+    with scratch(options) as folder, serving(folder) as server:
+        path, url, cache = (
+            folder / "model.safetensors",
+            f"{server.url}/fast/model.safetensors",
+            folder / "cache",
+        )
+        sb.sync.save(path, random_model(LARGE_MODEL_BYTES * options.scale))
+        print(f"{path.stat().st_size / MIB:.0f} MiB")
+        load(url, cache)
+        os.sync()
         rivals = {
             "local file": lambda: load(path),
             "second load": lambda: load(url, cache),
             "local file, unchecked": lambda: load(path, verify="off"),
             "second load, by the cache's own checksums": lambda: load(url, cache, "off"),
         }
-        local, second, *_ = interleaved(rivals, 3 * options.rounds).values()
+        local, second, *_ = interleaved(rivals, options.rounds).values()
     verdict("speed of the first load over no cache", uncached / first, at_least=0.9)
     verdict("fetched by the second load, to ask for the version", again, at_most=64, unit=" bytes")
     verdict("speed of the second load over a local file", local / second, at_least=0.9)

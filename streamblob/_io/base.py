@@ -34,11 +34,13 @@ class File(ABC):
         name: for messages and reports; holds no secret.
         remote: reads wait on a network, so many are kept in flight, small gaps are read through,
             and a range that fails its checksum is fetched once more.
+        is_cached: it is remote, but all of it was on local disk when it was opened.
     """
 
     name: str
     size: int
     remote = False
+    is_cached = False
 
     @abstractmethod
     def read_into(self, offset: int, views: Sequence[memoryview]) -> None:

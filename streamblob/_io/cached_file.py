@@ -46,6 +46,7 @@ class CachedFile(File):
         # Blocks by how this file came by them, and those that it must not take from the disk again.
         self._fetched, self._found = np.zeros((2, len(self._layout.blocks)), bool)
         self._distrusted: set[int] = set()
+        self.is_cached = self._has(self._layout.blocks)
 
     def close(self) -> None:
         self._origin.close()
@@ -142,11 +143,21 @@ class CachedFile(File):
         blocks = blocks_over(start, end)
         with ExitStack() as held:
             file: File = self
-            with suppress(OSError, StreamBlobError), self._entry() as entry:
-                if entry.has_its_length() and all(entry.records(blocks)) and not self._distrusted:
+            with suppress(OSError, StreamBlobError):
+                if self._has(blocks):
                     file = held.enter_context(closing(_LocalCopy(self._path, self._layout)))
                     self._found[blocks.start : blocks.stop] = True
             yield file
+
+    def is_cold(self, offset: int, length: int) -> bool:
+        with suppress(OSError, StreamBlobError), closing(_LocalCopy(self._path, self._layout)) as copy:
+            return self.is_cached and copy.is_cold(offset, length)
+        return False
+
+    def _has(self, blocks: range) -> bool:
+        with suppress(OSError), self._entry() as entry:
+            return entry.has_its_length() and all(entry.records(blocks)) and not self._distrusted
+        return False
 
 
 class _LocalCopy(LocalFile):

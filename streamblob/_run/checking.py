@@ -32,7 +32,7 @@ _MAX_UNDER_WAY = 3
 async def check_all(shards: Sequence[Shard], tuning: Tuning | None, meter: Meter) -> None:
     """Raises one `ChecksumError` for everything that is damaged."""
     sources = Sources(shards)
-    sizes = Sizes.of(tuning, remote=sources.remote, cold=sources.is_cold())
+    sizes = Sizes.of(tuning, remote=sources.waits_on_network, cold=sources.is_cold())
     checks, encoded = sources.checks, await in_worker(_checked_once_decoded, shards)
     stored = np.array([sum(extent.length for extent in storage.extents) for storage in encoded], np.int64)
     damage: list[ChecksumError] = []
