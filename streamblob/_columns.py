@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._manifest import Entry, Extent, Storage, Tile
+from ._manifest import Encoding, Entry, Extent, Storage, Tile
 from ._native import Ints, Table, row_of, table
 from ._tensors.info import TensorInfo, renamed
 from ._tensors.ties import numbered
 
-EXTENT = row_of("start length place")
+EXTENT = row_of("start length place size packing")
 # `start` is where its first byte lies in its file. Tensors with the same `tie` are one.
 TENSOR = row_of("layout file start first_extent extent_count tie")
 
@@ -32,8 +32,8 @@ class Columns(Sequence[Entry]):
 
     Attributes:
         layouts: the distinct descriptions, with no names.
-        extents: the bytes of the dense tensors.
-        tiles: by row, those of the tensors that are not dense, which have no extents here.
+        extents: the bytes of the dense tensors, and every record that is packed.
+        tiles: by row, those of the tensors that are not dense, whose `extent_count` is 0.
     """
 
     names: list[str]
@@ -50,7 +50,7 @@ class Columns(Sequence[Entry]):
         rows = np.arange(len(names))
         tensors = table(TENSOR, len(rows), layout=layout, start=start, first_extent=rows, tie=rows)
         columns = cls(names, layouts, tensors, table(EXTENT, len(rows), start=start))
-        columns.extents["length"] = nbytes = columns.nbytes
+        columns.extents["length"] = columns.extents["size"] = nbytes = columns.nbytes
         tensors["extent_count"] = nbytes > 0
         return columns
 
@@ -64,7 +64,7 @@ class Columns(Sequence[Entry]):
         for row, entry in enumerate(entries):
             start = entry.tiles[0].storage.start + entry.tiles[0].offset * (entry.info.nbytes > 0)
             if is_dense := _is_one_run(entry):
-                extents.append((start, entry.info.nbytes, 0))
+                extents.append((start, entry.info.nbytes, 0, entry.info.nbytes, 0))
             else:
                 tiles[row] = entry.tiles
             tensors.append((layout[row], 0, start, len(extents) - is_dense, is_dense, tie[row]))
@@ -100,6 +100,10 @@ class Columns(Sequence[Entry]):
         sizes: Ints = np.array([layout.nbytes for layout in self.layouts], np.int64)[self.tensors["layout"]]
         return sizes
 
+    @property
+    def is_packed(self) -> bool:
+        return bool(self.extents["packing"].any())
+
     def files_of(self, rows: Ints) -> set[int]:
         files = set(np.flatnonzero(np.bincount(self.tensors["file"][rows])).tolist())
         tiled = self.tiles.keys() & rows.tolist() if self.tiles else ()
@@ -125,7 +129,10 @@ class Columns(Sequence[Entry]):
 
 
 def extents_of(rows: Table) -> list[Extent]:
-    return [Extent(*row) for row in rows.tolist()]
+    return [
+        Extent(start, length, place, Encoding(None, size, None, packing) if packing else None)
+        for start, length, place, size, packing in rows.tolist()
+    ]
 
 
 def view_of(entry: Entry) -> tuple[Any, ...]:

@@ -17,11 +17,15 @@ Decoder = Callable[[memoryview, memoryview], None]
 
 
 class Encoding(NamedTuple):
-    """How stored bytes become `size` raw ones, whose CRC32 is `crc` if the file has it."""
+    """How stored bytes become `size` raw ones, whose CRC32 is `crc` if the file has it.
 
-    decode: Decoder
+    With no `decode`, they are a record that the native loop unpacks, and `packing` is its kind.
+    """
+
+    decode: Decoder | None
     size: int
     crc: int | None = None
+    packing: int = 0
 
 
 class Extent(NamedTuple):
@@ -36,6 +40,10 @@ class Extent(NamedTuple):
     def size(self) -> int:
         """Its length in the storage."""
         return self.encoding.size if self.encoding else self.length
+
+    @property
+    def needs_decoder(self) -> bool:
+        return bool(self.encoding and self.encoding.decode)
 
 
 class Check(NamedTuple):
@@ -172,3 +180,4 @@ class Contents:
     tree: Any = DROP
     save_id: str = ""
     chunk_size: int | None = None
+    compress: bool = False

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ._devices.caller import Caller
 from ._devices.staging import KEPT_PINNED_BYTES
-from ._devices.transfers import Transfers
+from ._devices.transfers import Transfers, jobs_size
 from ._native import ALIGNMENT
 from ._resources import usable_cores
 
@@ -81,7 +81,7 @@ class Sizes(NamedTuple):
         converts: bool = False,
         chunk_size: int = 0,
     ) -> Sizes:
-        """With `converts`, some bytes are cast or gathered on their way, out of each worker's scratch."""
+        """With `converts`, the CPU casts, gathers or unpacks some bytes, out of each worker's scratch."""
         tuning = tuning or Tuning()
         # A disk is fast only while many reads wait on it, however few the cores.
         local_workers = _MAX_WORKERS if cold else max(_MIN_WORKERS, min(_MAX_WORKERS, usable_cores()))
@@ -91,14 +91,15 @@ class Sizes(NamedTuple):
             # Beside a GPU, scratch and pinned buffers share one budget.
             usual = _BUFFER_SIZE // 2 if gpu else usual if cold else _CACHED_BUFFER_SIZE
         buffer_size = round_up(max(tuning.buffer_size or usual, chunk_size))
-        affordable = KEPT_PINNED_BYTES // (buffer_size + 2 * ALIGNMENT)
+        allocated = buffer_size + 2 * ALIGNMENT
+        affordable = KEPT_PINNED_BYTES // (allocated + jobs_size(allocated))
         affordable = max(1, affordable - min(workers, affordable // 2) * converts)
         buffers = tuning.buffers or min(_BUFFERS_PER_WORKER * workers, affordable)
         return cls(
             min(workers, buffers) if gpu else workers,
             buffer_size,
             buffers,
-            tuning.run_size or (buffer_size if remote else _RUN_SIZE),
+            tuning.run_size or (buffer_size if remote or cold else _RUN_SIZE),
             tuning.read_ahead,
             tuning.streams,
             False if tuning.direct_io is None and _ranks_share_the_cache() else tuning.direct_io,

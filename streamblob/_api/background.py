@@ -27,6 +27,7 @@ def start_save(
     values: Any,
     *,
     metadata: Mapping[str, Any] | None = None,
+    compress: bool = False,
     chunk_size: int | str | None = None,
     max_shard_size: int | str | None = None,
     tuning: Tuning | None = None,
@@ -46,6 +47,7 @@ def start_save(
     destination = Destination(
         locate(target, storage_options),
         format_name=format,
+        compress=compress,
         chunk_size=chunk_size,
         max_shard_size=max_shard_size,
         tuning=tuning,

@@ -15,7 +15,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, Generic, TypeVar
 
 import sniffio
@@ -23,6 +23,7 @@ import trio
 
 from .._cancellation import POLL_SECONDS
 from .._forks import Owner
+from .._gil import HURRY_SECONDS, shortened_switch_interval
 from .._meter import Meter
 from .._workers import first_error
 
@@ -79,7 +80,14 @@ class Call(Generic[T]):
         self._thread.start()
 
     def _run(self, work: Callable[[Call[T]], Awaitable[T]]) -> None:
+        hurry = ExitStack()
+
+        async def stop_hurrying() -> None:
+            await trio.sleep(HURRY_SECONDS)
+            hurry.close()
+
         async def main() -> None:
+            trio.lowlevel.spawn_system_task(stop_hurrying)
             with self._lock:
                 self._token = trio.lowlevel.current_trio_token()
                 if self._cancelled:
@@ -89,7 +97,9 @@ class Call(Generic[T]):
 
         _running.add(self)
         try:
-            trio.run(main)
+            with hurry:
+                hurry.enter_context(shortened_switch_interval())
+                trio.run(main)
         except BaseException as raised:
             # The frames' variables would keep half a model alive for as long as the error.
             self._error = first_error(raised)

@@ -48,6 +48,7 @@ def convert(
     dry_run: bool = False,
     no_clobber: bool = False,
     metadata: Mapping[str, Any] | None = None,
+    compress: bool = False,
     chunk_size: int | str | None = None,
     max_shard_size: int | str | None = None,
     verify: Verify = "auto",
@@ -87,6 +88,7 @@ def convert(
     destination = (HubDestination if layout else Destination)(
         locate(target, storage_options),
         format_name=format,
+        compress=compress,
         chunk_size=chunk_size,
         max_shard_size=max_shard_size,
         tuning=tuning,

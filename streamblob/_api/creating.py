@@ -48,6 +48,7 @@ class _Writer(Resource):
         target: Target,
         *,
         metadata: Mapping[str, Any] | None = None,
+        compress: bool = False,
         chunk_size: int | str | None = None,
         max_shard_size: int | str | None = None,
         tuning: Tuning | None = None,
@@ -59,12 +60,13 @@ class _Writer(Resource):
         self._destination = Destination(
             locate(target, storage_options),
             format_name=format,
+            compress=compress,
             chunk_size=chunk_size,
             max_shard_size=max_shard_size,
             tuning=tuning,
         )
         self._contents = Contents(
-            [], copy.deepcopy(dict(metadata or {})), {}, "", self._destination.chunk_size
+            [], copy.deepcopy(dict(metadata or {})), {}, "", self._destination.chunk_size, compress
         )
         self._target = self._destination.location
         self._owner = Owner()
@@ -89,6 +91,7 @@ class _Writer(Resource):
         else:
             file = self._spool = self._held.enter_context(destination.location.spool())
             self._held.enter_context(withheld_from_children(file.fileno()))
+            self._contents.compress = False
             writer = registry.by_name(registry.STREAM_FORMAT).writer or destination.writer
         self._writer = writer(file, self._contents)
         self._held.callback(setattr, self, "_writer", None)

@@ -84,6 +84,7 @@ class Folder:
     chunk_size: int | str | None = None
     tuning: Tuning | None = None
     storage_options: StorageOptions = None
+    compress: bool = False
 
     def destination(self) -> Destination:
         location = locate(self.target, self.storage_options)
@@ -101,7 +102,9 @@ class Folder:
     ) -> str:
         destination = self.destination()
         shard = self._save(assignment.save_id).shard(number, assignment.ranks + 1)
-        contents = Contents(values.items, dict(metadata), tree, assignment.save_id, destination.chunk_size)
+        contents = Contents(
+            values.items, dict(metadata), tree, assignment.save_id, destination.chunk_size, self.compress
+        )
         caller = Caller.capture(values.gpus)
 
         async def work() -> None:

@@ -24,6 +24,7 @@ def save(
     values: Any,
     *,
     metadata: Mapping[str, Any] | None = None,
+    compress: bool = False,
     chunk_size: int | str | None = None,
     max_shard_size: int | str | None = None,
     tuning: Tuning | None = None,
@@ -38,6 +39,7 @@ def save(
             index; a URL; or an open binary stream.
         values: tensors by name or, for `.sblob`, any nesting of tensors and plain values. The tensors
             must not change until the call returns; see `snapshot`.
+        compress: store floats in fewer bytes, bit for bit. It needs `.sblob`, which a folder then gets.
         chunk_size: the bytes under one checksum, rounded up to a multiple of 16.
         max_shard_size: for a folder, in bytes or as text such as `"5GB"`, the default.
 
@@ -48,6 +50,7 @@ def save(
     destination = Destination(
         locate(target, storage_options),
         format_name=format,
+        compress=compress,
         chunk_size=chunk_size,
         max_shard_size=max_shard_size,
         tuning=tuning,

@@ -25,6 +25,7 @@ _DRIVER_FUNCTIONS = {
     "copy_pitched": "cuMemcpy2DAsync_v2",
     "record": "cuEventRecord",
     "wait": "cuEventSynchronize",
+    "launch": "cuLaunchKernel",
 }
 
 _pinning_warning = threading.Lock()
@@ -55,6 +56,26 @@ def driver() -> _native.Driver:
         for field, name in _DRIVER_FUNCTIONS.items()
     }
     return _native.Driver(max_pitch=_MAX_PITCH, **pointers)
+
+
+@cache
+def compiled_kernel(architecture: str) -> bytes:
+    """Needs NVRTC, and neither headers nor a GPU."""
+    nvrtc = cupy().cuda.nvrtc
+    program = nvrtc.createProgram(_native.kernel_source(), "streamblob.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, [f"-arch=sm_{architecture}"])
+        return bytes(nvrtc.getCUBIN(program))
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def load_kernel(gpu: int) -> int:
+    """Its module stays loaded for the life of the process."""
+    use_gpu(gpu)
+    api = cupy().cuda
+    module = api.driver.moduleLoadData(compiled_kernel(api.Device(gpu).compute_capability))
+    return int(api.driver.moduleGetFunction(module, "run_jobs"))
 
 
 def is_pinned(address: int, nbytes: int) -> bool:

@@ -6,7 +6,7 @@ import ctypes
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from .. import _native
@@ -14,6 +14,13 @@ from .._tensors.memory import Memory
 from . import cuda
 from .caller import Caller
 from .staging import KEPT, Buffer, pinned_buffer
+
+_MAX_JOBS_SIZE = 256 << 10
+
+
+def jobs_size(buffer_size: int) -> int:
+    """The room for a kernel's jobs, which follows the bytes in a pinned buffer."""
+    return max(_native.MIN_JOBS_SIZE, min(_MAX_JOBS_SIZE, buffer_size // 256 * 16))
 
 
 class Staging:
@@ -23,20 +30,34 @@ class Staging:
         self.number = number
         self.ring_size = ring_size
         self.scratch: Buffer | None = None
-        self.output: Buffer | None = None
+        self.workspace: Buffer | None = None
+        self.outputs: list[Buffer] = []
         self.ring: list[Buffer] = []
-        self.native = _native.Worker(buffer_size=buffer_size)
+        self.native = _native.Worker(buffer_size=buffer_size, jobs_size=jobs_size(buffer_size))
+
+    def provide(self, *, scratch: bool, workspace: bool) -> None:
+        if scratch and not self.scratch:
+            self.scratch = Buffer(self.native.buffer_size)
+            self.native.scratch = self.scratch.address
+        if workspace and not self.workspace:
+            self.workspace = Buffer(_native.WORKSPACE)
+            self.native.workspace = self.workspace.address
 
 
 class Transfers:
     """It alone refers to CuPy's streams and events, so that it can drop each with its own GPU current.
 
     CuPy destroys them on whatever GPU is current, which would start a context on GPU 0 in every rank.
+
+    Attributes:
+        kernels: by GPU, the kernel that is to unpack, cast and scatter there.
     """
 
     def __init__(self, caller: Caller, *, buffer_size: int, buffers: int, workers: int, streams: int) -> None:
         self.caller = caller
-        self._buffer_size = buffer_size
+        self.kernels: dict[int, int] = {}
+        self._buffer_size, self._jobs_size = buffer_size, jobs_size(buffer_size)
+        self._gpu_buffers: dict[int, list[tuple[int, int]]] = defaultdict(list)
         self._ring_sizes = [
             min(buffers // workers + (n < buffers % workers), _native.MAX_PINNED) for n in range(workers)
         ]
@@ -51,11 +72,15 @@ class Transfers:
         return self
 
     def __exit__(self, *error: object) -> None:
-        buffers = [buffer for staging in self._all for buffer in (*staging.ring, staging.output) if buffer]
+        buffers = [buffer for staging in self._all for buffer in (*staging.ring, *staging.outputs)]
         self._all, self._idle = [], []
         with cuda.cuda_errors():
             for gpu in list(self._streams):
                 cuda.use_gpu(gpu)
+                for address, stream in self._gpu_buffers.pop(gpu, []):
+                    # It fails only on a GPU whose failure is being raised already.
+                    with suppress(RuntimeError):
+                        cuda.cupy().cuda.runtime.freeAsync(address, stream)
                 self._events.pop(gpu, []).clear()
                 self._streams.pop(gpu).clear()
             KEPT.keep([buffer for buffer in buffers if buffer.pinned_on is not None])
@@ -110,28 +135,26 @@ class Transfers:
             with self._lock:
                 self._idle.append(staging)
 
-    def output_of(self, staging: Staging, gpu: int | None) -> Buffer:
-        """The buffer in which a worker gathers what it is to write."""
-        if staging.output is None:
+    def outputs_of(self, staging: Staging, gpu: int | None, count: int) -> list[Buffer]:
+        """The buffers in which a worker gathers what it is to write, and then packs it."""
+        size = self._buffer_size + self._jobs_size
+        while len(staging.outputs) < count:
             with cuda.cuda_errors():
-                staging.output = (
-                    Buffer(self._buffer_size) if gpu is None else pinned_buffer(self._buffer_size, gpu)
+                staging.outputs.append(
+                    Buffer(size) if gpu is None or staging.outputs else pinned_buffer(size, gpu)
                 )
-        return staging.output
+        return staging.outputs
 
-    def connect(self, staging: Staging, gpus: Iterable[int], buffers: int, *, scratch: bool) -> None:
+    def connect(self, staging: Staging, gpus: Iterable[int], buffers: int) -> None:
         """Ready a worker for GPUs that have waited for the caller, with a use for this many buffers.
 
         Each worker pins its own, so pinning overlaps the others' reads.
         """
         native = staging.native
-        if scratch and not staging.scratch:
-            staging.scratch = Buffer(self._buffer_size)
-            native.scratch = staging.scratch.address
         for gpu in gpus:
             with cuda.cuda_errors():
                 while len(staging.ring) < min(buffers, staging.ring_size):
-                    staging.ring.append(pinned_buffer(self._buffer_size, gpu))
+                    staging.ring.append(pinned_buffer(self._buffer_size + self._jobs_size, gpu))
                     native.pinned[len(staging.ring) - 1] = staging.ring[-1].address
                     native.pinned_count = len(staging.ring)
                 if not native.gpus[gpu]:
@@ -145,6 +168,14 @@ class Transfers:
         handles.freed[: staging.ring_size] = [self._new_event(gpu) for _ in range(staging.ring_size)]
         handles.context = cuda.cupy().cuda.driver.ctxGetCurrent()
         handles.stream = self._streams[gpu][staging.number % self._stream_count].ptr
+        # Not from the framework's pool, which would keep it. If none is to be had, the CPU does the work.
+        with suppress(cuda.cupy().cuda.runtime.CUDARuntimeError):
+            if kernel := self.kernels.get(gpu):
+                size = self._buffer_size + self._jobs_size + _native.GPU_WORKSPACE
+                handles.buffer = cuda.cupy().cuda.runtime.mallocAsync(size, handles.stream)
+                handles.kernel = kernel
+                with self._lock:
+                    self._gpu_buffers[gpu].append((handles.buffer, handles.stream))
         return handles
 
     def copy_whole(self, gpu: int, target: Memory, source: Memory, nbytes: int) -> None:

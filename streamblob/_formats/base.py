@@ -80,6 +80,7 @@ class Writer(ABC):
     appends: ClassVar[bool] = False
     # Whether it goes back to fill in a header, so that a stream's bytes must be spooled.
     seeks: ClassVar[bool] = False
+    packs: ClassVar[bool] = False
     default_chunk_size: ClassVar[int] = 4 << 20
 
     def __init__(self, file: BinaryIO, contents: Contents) -> None:
@@ -105,6 +106,12 @@ class Writer(ABC):
     @abstractmethod
     def write(self, item: Item, start: int, data: memoryview, crc: int) -> None:
         """Write the chunk at byte `start` of `item`. `crc` is its CRC32; `data` is only lent."""
+
+    def write_packed(
+        self, item: Item, start: int, data: memoryview, crc: int, encoding: int, size: int
+    ) -> None:
+        """As `write`, for `size` bytes that the engine has packed. Called only on a writer that `packs`."""
+        raise NotImplementedError
 
     @abstractmethod
     def finish(self) -> None:

@@ -47,7 +47,7 @@ def recoded(
     (extent,) = storage.extents
 
     def decode_twice(stored: memoryview, target: memoryview) -> None:
-        assert extent.encoding is not None
+        assert extent.encoding and extent.encoding.decode
         records = memoryview(bytearray(storage.nbytes))
         extent.encoding.decode(stored, records)
         if extent.encoding.crc not in (None, crc32(records)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,15 @@ from .._manifest import Entry, Manifest, Storage, Tile, check_table
 from .._tensors.tree import DROP, map_leaves
 from .base import MAX_EXPANSION, MAX_TENSORS, MAX_VIEW_BYTES, Input
 
+_EXPANSION_VARIABLE = "STREAMBLOB_MAX_EXPANSION"
+
+
+def _max_expansion() -> int:
+    text = os.environ.get(_EXPANSION_VARIABLE) or str(MAX_EXPANSION)
+    if not text.isdecimal():
+        raise ValueError(f"{_EXPANSION_VARIABLE} must be a whole number, not {text!r}")
+    return int(text)
+
 
 def validate(manifest: Manifest, source: Input) -> None:
     """Raises `TruncatedError` if the file is too short for it, and ValueError for any other fault."""
@@ -21,8 +31,11 @@ def validate(manifest: Manifest, source: Input) -> None:
     entries = manifest.entries
     end, stored, viewed = _of_columns(entries) if isinstance(entries, Columns) else _of_entries(entries)
     source.need(end)
-    if stored > MAX_EXPANSION * source.size:
-        raise ValueError(f"{source.size} bytes cannot hold the {stored} that its tensors claim")
+    if stored > (most := _max_expansion()) * source.size:
+        raise ValueError(
+            f"{source.size} bytes cannot hold the {stored} that its tensors claim, by the limit of {most}"
+            f" times. If you trust the file, {_EXPANSION_VARIABLE} raises it"
+        )
     if viewed > 4 * stored + MAX_VIEW_BYTES:
         raise ValueError(f"its views would expand {stored} stored bytes to {viewed}, which is over the limit")
 
@@ -46,8 +59,8 @@ def _of_columns(columns: Columns) -> tuple[int, int, int]:
     starts, lengths = columns.extents["start"], columns.extents["length"]
     if (starts < 0).any() or (starts + lengths < starts).any():
         raise ValueError("a tensor lies outside any file")
-    dense = int(lengths.sum(dtype=float))
-    return max(end, int((starts + lengths).max(initial=0))), stored + dense, viewed + dense
+    dense = int(columns.extents["size"].sum(dtype=float))
+    return max(end, int((starts + lengths).max(initial=0))), max(stored, dense), viewed + dense
 
 
 def _of_entries(entries: Sequence[Entry]) -> tuple[int, int, int]:
@@ -102,7 +115,7 @@ def _checked_end(storage: Storage) -> int:
         size = encoding.size if encoding else length
         if held != place or offset < 0 or length < 0 or size < 0:
             raise ValueError(f"the chunk at byte {offset} leaves a gap in its tensor, or overlaps")
-        if size > MAX_EXPANSION * (length + 1):
+        if encoding and encoding.decode and size > MAX_EXPANSION * (length + 1):
             raise ValueError(f"{length} bytes at {offset} cannot expand to {size}")
         place += size
         end = max(end, offset + length)

@@ -21,7 +21,7 @@ class MemoryFile(File):
         self.size = start + len(self._data)
 
     def lent(self, nbytes: int, direct: bool) -> AbstractContextManager[Access]:
-        return nullcontext(Access(self._start, address=self._data.ctypes.data))
+        return nullcontext(Access(self._start, offset=self._start, address=self._data.ctypes.data))
 
     def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
         for view in views:

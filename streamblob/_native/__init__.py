@@ -14,6 +14,9 @@ Ints = NDArray[np.int64]
 Table = NDArray[Any]
 
 ALIGNMENT, MAX_GPUS, MAX_PINNED = 4096, 64, 64
+MAX_PACKED, MIN_JOBS_SIZE = 1 << 20, 48 << 10
+WORKSPACE, GPU_WORKSPACE = 3 * (MAX_PACKED + 4096), 4 * MAX_PACKED
+RAW, TIERED, REPEATED, TO_PACK, MALFORMED = 0, 1, 2, -1, -1
 HOST, PINNED = -1, -2
 STOPPED, ENDED_EARLY, FETCH_FAILED, CUDA_FAILED = -1, -2, -3, -4
 STAGES = ("read", "checksum", "copy", "wait")
@@ -25,7 +28,7 @@ def row_of(columns: str) -> np.dtype[Any]:
     return np.dtype([(name, np.int64) for name in columns.split()])
 
 
-SOURCE = row_of("start length descriptor direct_descriptor offset address place")
+SOURCE = row_of("start length descriptor direct_descriptor offset address place is_file")
 TARGET = row_of("address length place")
 READ = row_of("source start length first_check stop_check first_move stop_move")
 CHECK = row_of("start length crc")
@@ -34,6 +37,7 @@ MOVE = row_of(
     " target offset target_row_step target_step"
 )
 LOSSES = row_of("overflows underflows")
+OUTCOME = row_of("encoding length crc")
 LAP = row_of("stage start end")
 
 
@@ -54,20 +58,24 @@ class Execution(Structure):
         *_fields(c_void_p, "sources targets reads checks moves"),
         *_fields(c_int64, "source_count target_count read_count check_count move_count reads_at_a_time"),
         ("stop", POINTER(c_int64)),
-        *_fields(c_void_p, "crcs losses"),
+        *_fields(c_void_p, "crcs losses outcomes"),
         *_fields(c_int64, "next_read bytes_done"),
     )
 
 
 class Driver(Structure):
     _fields_ = (
-        *_fields(c_void_p, "set_context copy_to_gpu copy_to_host copy_pitched record wait"),
+        *_fields(c_void_p, "set_context copy_to_gpu copy_to_host copy_pitched record wait launch"),
         ("max_pitch", c_int64),
     )
 
 
 class Gpu(Structure):
-    _fields_ = (*_fields(c_void_p, "context stream drained"), ("freed", c_void_p * MAX_PINNED))
+    _fields_ = (
+        *_fields(c_void_p, "context stream drained"),
+        ("freed", c_void_p * MAX_PINNED),
+        *_fields(c_void_p, "kernel buffer"),
+    )
 
 
 class Segment(Structure):
@@ -79,8 +87,8 @@ Fetch = CFUNCTYPE(c_int, c_int64, POINTER(Segment), c_int64)
 
 class Worker(Structure):
     _fields_ = (
-        ("buffer_size", c_int64),
-        ("scratch", c_void_p),
+        *_fields(c_int64, "buffer_size jobs_size"),
+        *_fields(c_void_p, "workspace scratch"),
         ("pinned", c_void_p * MAX_PINNED),
         ("pinned_count", c_int64),
         ("driver", POINTER(Driver)),
@@ -106,6 +114,14 @@ execute = _bound(_without_gil, "execute", c_int64, POINTER(Execution), POINTER(W
 validate = _bound(_with_gil, "validate", c_char_p, POINTER(Execution), POINTER(Worker))
 limit_instructions = _bound(_with_gil, "limit_instructions", c_int64, c_int64)
 _join_crcs = _bound(_with_gil, "join_crcs", None, c_void_p, c_void_p, c_void_p, c_int64)
+
+
+def kernel_source() -> str:
+    """For NVRTC, with what it includes put in."""
+    elements, kernel = (
+        Path(__file__).with_name(name).read_text("ascii") for name in ("elements.h", "kernel.h")
+    )
+    return kernel.replace('#include "elements.h"', elements).replace("#pragma once", "")
 
 
 def joined_crcs(first: ArrayLike, second: ArrayLike, second_lengths: ArrayLike) -> Ints:

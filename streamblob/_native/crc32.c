@@ -92,15 +92,7 @@ static u32 by_vectors(u32 state, const u8 *bytes, i64 length) {
 }
 #endif
 
-u32 crc32_update(u32 crc, const u8 *bytes, i64 length) {
-#ifdef FOR_WIDE_VECTORS
-    if (instructions == WIDE_VECTORS) return ~by_wide_vectors(~crc, bytes, length);
-#endif
-#ifdef FOR_VECTORS
-    if (instructions) return ~by_vectors(~crc, bytes, length);
-#endif
-    return ~by_tables(~crc, bytes, length);
-}
+u32 crc32_update(u32 crc, const u8 *bytes, i64 length) { return ~BEST(by_tables, by_vectors, by_wide_vectors)(~crc, bytes, length); }
 
 __attribute__((constructor)) static void tabulate(void) {
     byte_shifts[0] = ONE >> 8;

@@ -11,8 +11,9 @@
 // A shorter tensor is copied out of the buffer, which costs less than a read of its own.
 #define MIN_LANDING (32 << 10)
 #define MAX_SEGMENTS 128
-
-#define ADD(counter, amount) __atomic_fetch_add(&(counter), amount, __ATOMIC_RELAXED)
+#define RECORD_ALIGNMENT 64
+// More copies to a GPU than this out of one buffer take longer to start than a kernel that scatters it.
+#define MAX_COPIES 8
 
 static i64 now(void) {
     struct timespec time;
@@ -43,53 +44,6 @@ static void checksum(State *state, const Read *read, i64 start, i64 end, const u
     lap(state, CHECKSUMMING);
 }
 
-static i64 ceiling(i64 a, i64 b) { return (a + b - 1) / b; }
-
-// Moves the elements that begin from `low` to `high`, counted from the move's first. `bytes` go from `low` to `limit`.
-static i64 move_window(State *state, const Move *move, i64 low, i64 high, i64 limit, const u8 *bytes, int as_it_is) {
-    const Target *target = state->execution->targets + move->target;
-    i64 span = (move->count - 1) * move->step;
-    Losses losses = {0, 0};
-    i64 row = low > span && move->row_step ? ceiling(low - span, move->row_step) : 0;
-    for (i64 rows; row < move->rows && row * move->row_step < high; row += rows) {
-        i64 base = row * move->row_step;
-        i64 first = base >= low ? 0 : move->step ? ceiling(low - base, move->step) : move->count;
-        i64 stop = base + span < high ? move->count : ceiling(high - base, move->step);
-        rows = 1;
-        if (first >= stop) continue;
-        if (stop - first == move->count)
-            rows = (move->row_step ? MIN(move->rows, (high - 1 - span) / move->row_step + 1) : move->rows) - row;
-        if (base + (rows - 1) * move->row_step + (stop - 1) * move->step + move->width > limit) return ELEMENT_CUT;
-        Box box = {bytes + (base + first * move->step - low),
-                   (u8 *)(target->address + move->offset + row * move->target_row_step + first * move->target_step),
-                   rows, move->row_step, move->target_row_step, stop - first, move->step, move->target_step,
-                   move->width, move->operation};
-        if (target->place < 0) move_on_host(&box, &losses);
-        else TRY(move_to_gpu(state, target->place, box, as_it_is, &losses));
-    }
-    if (losses.overflows) ADD(state->execution->losses[move->target].overflows, losses.overflows);
-    if (losses.underflows) ADD(state->execution->losses[move->target].underflows, losses.underflows);
-    return OK;
-}
-
-// `bytes` begin at `start` and may be read up to `limit`.
-static i64 move_all(State *state, const Read *read, i64 start, i64 end, i64 limit, const u8 *bytes, int as_they_are) {
-    for (i64 number = read->first_move; number < read->stop_move; number++) {
-        const Move *move = state->execution->moves + number;
-        i64 move_end = move->start + move->length, from = MAX(start, move->start), to = MIN(end, move_end);
-        i64 origin = move->start - move->skip;
-        if (from < to)
-            TRY(move_window(state, move, from - origin, to - origin, MIN(limit, move_end) - origin, bytes + (from - start), as_they_are));
-    }
-    lap(state, COPYING);
-    return OK;
-}
-
-static int is_plain(const Move *move) {
-    return !move->encoding && !move->operation && move->rows == 1 && move->width == 1 && move->step == 1 && move->target_step == 1
-           && move->skip >= 0 && move->skip + move->length <= move->count;
-}
-
 // Cuts the positions from `start` to `end` into segments that land in their targets and ones that go to the buffer.
 static int lay_out(const Execution *execution, const Read *read, i64 start, i64 end, u8 *buffer, i64 grain, Segment *segments) {
     int count = 0, from_gpu = execution->sources[read->source].place >= 0;
@@ -100,7 +54,7 @@ static int lay_out(const Execution *execution, const Read *read, i64 start, i64 
         i64 from = MAX(read->start, move->start), to = MIN(read->start + read->length, move->start + move->length);
         int is_alone = reach <= from && (number + 1 == read->stop_move || move[1].start >= to);
         reach = MAX(reach, to);
-        if (!is_alone || !is_plain(move) || target->place >= 0 || (from_gpu && target->place != PINNED)) continue;
+        if (!is_alone || move->encoding || !is_plain(move) || target->place >= 0 || (from_gpu && target->place != PINNED)) continue;
         from = start + ceiling(from - start, grain) * grain, to -= (to - start) % grain;
         i64 address = target->address + move->offset + move->skip + (from - move->start);
         if (to - from < MIN_LANDING || address % grain) continue;
@@ -131,29 +85,56 @@ static int fill_directly(const Source *source, const Read *read, const Segment *
     return filled >= read->start + read->length - segments->start;
 }
 
+// The way to the GPUs, the last of them, and the positions of the bytes that go there.
+typedef struct { int way, unpacks; i64 gpu, start, end; } Route;
+
+static Route route_of(const State *state, const Read *read) {
+    const Execution *execution = state->execution;
+    const Source *source = execution->sources + read->source;
+    Route route = {AS_THEY_ARE, 0, -1, read->start + read->length, read->start};
+    // Elements of the caller's memory may lie at any step, and only the host can read past a cut.
+    int copies = 0, suits_kernel = !source->address || source->is_file;
+    for (i64 number = read->first_move; number < read->stop_move; number++) {
+        const Move *move = execution->moves + number;
+        i64 place = execution->targets[move->target].place;
+        route.unpacks |= move->encoding > 0;
+        if (place < 0) continue;
+        suits_kernel &= (route.gpu < 0 || route.gpu == place) && state->worker->gpus[place]->kernel;
+        suits_kernel &= !move->encoding || (source->offset + (move->start - source->start)) % 8 == 0;
+        route.gpu = place, route.start = MIN(route.start, move->start), route.end = MAX(route.end, move->start + move->length);
+        route.way = goes_to_gpu_as_it_is(move) ? route.way : BY_HOST;
+        copies++;
+    }
+    route.start = MAX(route.start, read->start), route.end = MIN(route.end, read->start + read->length);
+    if (suits_kernel && (route.way == BY_HOST || copies > MAX_COPIES)) route.way = BY_KERNEL;
+    return route;
+}
+
 static i64 perform(State *state, const Read *read) {
     const Execution *execution = state->execution;
     const Source *source = execution->sources + read->source;
     i64 end = read->start + read->length;
     state->check = read->first_check, state->crc = 0;
 
-    int to_gpu = 0, as_they_are = 1;
-    for (i64 number = read->first_move; number < read->stop_move; number++)
-        if (execution->targets[execution->moves[number].target].place >= 0)
-            to_gpu = 1, as_they_are &= goes_to_gpu_as_it_is(execution->moves + number);
+    Route route = route_of(state, read);
 
-    // Memory that is both checked and moved is copied first: its owner could change it in between.
-    if (source->address && source->place < 0 && (read->first_check == read->stop_check || read->first_move == read->stop_move)) {
+    // Memory that is moved and also checked or unpacked is copied first: its owner could change it in between.
+    int is_judged = read->first_check < read->stop_check || route.unpacks;
+    if (source->address && source->place < 0 && route.way != BY_KERNEL && !(is_judged && read->first_move < read->stop_move)) {
         const u8 *bytes = (const u8 *)source->address + (read->start - source->start);
         checksum(state, read, read->start, end, bytes);
-        TRY(move_all(state, read, read->start, end, source->start + source->length, bytes, as_they_are && source->place == PINNED));
+        TRY(move_all(state, read, read->start, end, source->start + source->length, bytes, source->place == PINNED ? route.way : BY_HOST));
         return release_pinned(state);
     }
 
     u8 *buffer = state->worker->scratch;
-    if (as_they_are && (to_gpu || source->place >= 0 || !buffer)) TRY(take_pinned(state, &buffer));
+    if (route.way != BY_HOST && (route.gpu >= 0 || source->place >= 0 || !buffer)) TRY(take_pinned(state, &buffer));
+    if (!buffer) return NO_SCRATCH;
     i64 grain = source->direct_descriptor >= 0 ? ALIGNMENT : 1;
     i64 start = read->start - (source->offset + (read->start - source->start)) % grain;
+    // Bytes keep their file's alignment, which a kernel's loads count on.
+    buffer += (source->offset + (start - source->start)) % RECORD_ALIGNMENT;
+    if (route.way == BY_KERNEL) begin_jobs(state, route.gpu, buffer + (route.start - start), buffer + (route.end - start));
     Segment segments[MAX_SEGMENTS];
     int count = lay_out(execution, read, start, start + ceiling(end - start, grain) * grain, buffer, grain, segments);
 
@@ -180,8 +161,12 @@ static i64 perform(State *state, const Read *read) {
             }
             checksum(state, read, at, at + piece, bytes);
         }
-        if (!segment->has_landed) TRY(move_all(state, read, from, to, to, segment->bytes + (from - segment->start), as_they_are));
     }
+    for (const Segment *segment = segments; segment < segments + count; segment++) {
+        i64 from = MAX(read->start, segment->start), to = MIN(end, segment->start + segment->length);
+        if (!segment->has_landed) TRY(move_all(state, read, from, to, to, segment->bytes + (from - segment->start), route.way));
+    }
+    if (route.way == BY_KERNEL) TRY(launch_jobs(state));
     return release_pinned(state);
 }
 

@@ -5,10 +5,9 @@
 #define MIN_ROW_BYTES 64
 enum { HOST_MEMORY = 1, DEVICE_MEMORY = 2 };
 
-#define CUDA(state, call) TRY(noted(state, (state)->worker->driver->call))
 #define EACH_GPU(gpu, set) for (u64 left = (set), gpu; left && (gpu = __builtin_ctzll(left), 1); left &= left - 1)
 
-static i64 noted(State *state, int status) {
+i64 noted(State *state, int status) {
     if (status && !state->worker->cuda_status) state->worker->cuda_status = status;
     return status ? CUDA_FAILED : OK;
 }
@@ -20,7 +19,7 @@ static i64 use(State *state, i64 gpu) {
     return OK;
 }
 
-static i64 begin_copy(State *state, i64 gpu) {
+i64 begin_copy(State *state, i64 gpu) {
     state->unmarked |= 1ull << gpu, state->undrained |= 1ull << gpu;
     return use(state, gpu);
 }
@@ -43,6 +42,7 @@ i64 take_pinned(State *state, u8 **buffer) {
     state->turn = (state->turn + 1) % state->worker->pinned_count;
     EACH_GPU(gpu, state->busy_on[state->turn]) CUDA(state, wait(state->worker->gpus[gpu]->freed[state->turn]));
     lap(state, WAITING);
+    tally_jobs(state, state->turn);
     state->busy_on[state->turn] = 0;
     state->staged = state->worker->buffer_size;
     *buffer = state->worker->pinned[state->turn];
@@ -62,6 +62,7 @@ i64 drain(State *state) {
     i64 status = OK;
     EACH_GPU(gpu, state->undrained) status = wait_for(state, gpu) ? CUDA_FAILED : status;
     state->undrained = state->unmarked = 0;
+    for (i64 turn = 0; turn < state->worker->pinned_count && !status; turn++) tally_jobs(state, turn);
     return status;
 }
 

@@ -5,9 +5,6 @@
 #define STRIP 512
 #define TILE 64
 
-typedef u16 any_u16 __attribute__((aligned(1), may_alias));
-typedef u32 any_u32 __attribute__((aligned(1), may_alias));
-
 INLINE void each_element(u8 *target, i64 target_step, const u8 *source, i64 step, i64 count, int width, int operation, Losses *losses) {
     Losses lost = {0, 0};
     for (i64 i = 0; i < count; i++) {

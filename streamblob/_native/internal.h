@@ -19,13 +19,45 @@ extern int instructions;
 #define FOR_VECTORS
 #endif
 
+#if defined(FOR_WIDE_VECTORS)
+#define BEST(plain, vectors, wide) (instructions == WIDE_VECTORS ? wide : instructions ? vectors : plain)
+#elif defined(FOR_VECTORS)
+#define BEST(plain, vectors, wide) (instructions ? vectors : plain)
+#else
+#define BEST(plain, vectors, wide) plain
+#endif
+
+typedef u16 any_u16 __attribute__((aligned(1), may_alias));
+typedef u32 any_u32 __attribute__((aligned(1), may_alias));
+typedef u64 any_u64 __attribute__((aligned(1), may_alias));
+
+#define ADD(counter, amount) __atomic_fetch_add(&(counter), amount, __ATOMIC_RELAXED)
 #define TRY(call) do { i64 failure = (call); if (failure) return failure; } while (0)
+
+static inline i64 ceiling(i64 a, i64 b) { return (a + b - 1) / b; }
 
 u32 crc32_update(u32 crc, const u8 *bytes, i64 length);
 // What a CRC contributes to that of a range which goes on for `length` more bytes.
 u32 crc32_shift(u32 crc, i64 length);
 
 void move_on_host(const Box *box, Losses *losses);
+
+void expand_tier(const u8 *codes, int bits, i64 count, const u8 table[64], const u8 *escaped, u8 *symbols);
+// Returns how many symbols escape.
+i64 split_tier(const u8 *symbols, int bits, i64 count, const u8 code_of[256], u8 *codes, u8 *escaped);
+
+Outcome pack(const u8 *bytes, i64 size, i64 width, u8 *payload, u8 *workspace);
+// Holds every count and offset against the record's length. The two that follow trust what it has passed.
+int is_well_formed(const u8 *payload, const Move *move, Packed *packed);
+void unpack(const u8 *payload, const Packed *packed, u8 *target, u8 *workspace);
+void index_blocks(const u8 *payload, const Packed *packed, u32 *index);
+
+// The jobs of the current pinned buffer.
+typedef struct {
+    i64 gpu, count, launched, threads[STEPS], unpacked, may_lose;
+    const u8 *unsent, *unsent_end;
+    u8 *indexes, *sent_indexes;
+} Jobs;
 
 // One worker's way through one execution.
 typedef struct {
@@ -36,14 +68,36 @@ typedef struct {
     u32 crc;
     i64 gpu, turn, staged;                           // the current GPU and pinned buffer, and the bytes used of that
     u64 unmarked, undrained, busy_on[MAX_PINNED];  // sets of GPUs
+    Jobs jobs;
+    i64 jobs_to_tally[MAX_PINNED];
+    i64 unpacked_start, unpacked_place;  // the record that was last unpacked to a workspace, and where to
+    u8 *unpacked;
 } State;
 
 // Charges the time since the last lap to this stage.
 void lap(State *state, int stage);
+void add_losses(State *state, i64 target, Losses losses);
 
+#define CUDA(state, call) TRY(noted(state, (state)->worker->driver->call))
+i64 noted(State *state, int cuda_status);
+i64 begin_copy(State *state, i64 gpu);
 int goes_to_gpu_as_it_is(const Move *move);
 i64 take_pinned(State *state, u8 **buffer);
 i64 release_pinned(State *state);
 i64 move_to_gpu(State *state, i64 gpu, Box box, int as_it_is, Losses *losses);
 i64 fetch_from_gpu(State *state, i64 gpu, u8 *target, u64 source, i64 length);
 i64 drain(State *state);
+
+// The bytes from `from` to `to` in the current pinned buffer go along with the jobs.
+void begin_jobs(State *state, i64 gpu, const u8 *from, const u8 *to);
+u8 *on_gpu(const State *state, const u8 *pinned);
+i64 move_by_kernel(State *state, const Box *box, i64 target);
+i64 unpack_by_kernel(State *state, const u8 *payload, const Packed *packed, u8 **target);
+i64 launch_jobs(State *state);
+void tally_jobs(State *state, i64 turn);
+
+// How the bytes of a read get to a GPU: as they are, from pinned memory; through a kernel; or by way of the host.
+enum { AS_THEY_ARE, BY_KERNEL, BY_HOST };
+int is_plain(const Move *move);
+// `bytes` begin at `start`, and may be read up to `limit`.
+i64 move_all(State *state, const Read *read, i64 start, i64 end, i64 limit, const u8 *bytes, int way);

@@ -4,7 +4,7 @@
 #pragma once
 #include <stddef.h>
 
-#include "elements.h"
+#include "kernel.h"
 
 #define EXPORT __attribute__((visibility("default")))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -14,15 +14,21 @@
 #define ALIGNMENT 4096
 #define MAX_GPUS 64
 #define MAX_PINNED 64
+// The most that a packed record may hold, and the room in which a worker and a GPU unpack such records.
+#define MAX_PACKED (1 << 20)
+#define WORKSPACE_PART (MAX_PACKED + 4096)
+#define WORKSPACE (3 * WORKSPACE_PART)
+#define GPU_WORKSPACE (4 * MAX_PACKED)
+#define MIN_JOBS_SIZE (48 << 10)
 
 // Where memory is. Zero and up is the index of a GPU.
 enum { HOST = -1, PINNED = -2 };
 // What `execute` returns. Above zero it is an errno.
-enum { OK = 0, STOPPED = -1, ENDED_EARLY = -2, FETCH_FAILED = -3, CUDA_FAILED = -4, ELEMENT_CUT = -5 };
+enum { OK = 0, STOPPED = -1, ENDED_EARLY = -2, FETCH_FAILED = -3, CUDA_FAILED = -4, ELEMENT_CUT = -5, NO_SCRATCH = -6 };
 enum { READING, CHECKSUMMING, COPYING, WAITING, STAGES };
 
 // Position `start` is at `address`, or else at `offset` in the descriptors' file, or else is fetched.
-typedef struct { i64 start, length, descriptor, direct_descriptor, offset, address, place; } Source;
+typedef struct { i64 start, length, descriptor, direct_descriptor, offset, address, place, is_file; } Source;
 typedef struct { i64 address, length, place; } Target;
 
 typedef struct { i64 source, start, length, first_check, stop_check, first_move, stop_move; } Read;
@@ -34,6 +40,11 @@ typedef struct {
     i64 rows, row_step, count, step, width, operation;
     i64 target, offset, target_row_step, target_step;
 } Move;
+// As a move's encoding: its bytes, which are elements of its width, are to be packed into its target.
+enum { TO_PACK = -1 };
+// How they were packed; or for a move that unpacks, whether they were well formed.
+enum { MALFORMED = -1 };
+typedef struct { i64 encoding, length, crc; } Outcome;
 
 // One run of a program, which any number of workers share.
 typedef struct {
@@ -47,6 +58,7 @@ typedef struct {
     const i64 *stop;
     i64 *crcs;       // by check; zeros at first
     Losses *losses;  // by target
+    Outcome *outcomes;  // by move, if any has an encoding
     i64 next_read, bytes_done;
 } Execution;
 
@@ -72,11 +84,14 @@ typedef struct {
     int (*copy_pitched)(const PitchedCopy *copy, void *stream);
     int (*record)(void *event, void *stream);
     int (*wait)(void *event);
+    int (*launch)(void *kernel, u32 grid_x, u32 grid_y, u32 grid_z, u32 block_x, u32 block_y, u32 block_z, u32 shared,
+                  void *stream, void **arguments, void **extra);
     i64 max_pitch;
 } Driver;
 
 // A worker's handles on one GPU: an event for each of its pinned buffers, and one for the whole stream.
-typedef struct { void *context, *stream, *drained, *freed[MAX_PINNED]; } Gpu;
+// With a kernel comes GPU memory as long as a pinned buffer and `GPU_WORKSPACE`.
+typedef struct { void *context, *stream, *drained, *freed[MAX_PINNED], *kernel; u8 *buffer; } Gpu;
 
 // Bytes of a read and where they are put. A segment that has landed is in its target already.
 typedef struct { i64 start, length; u8 *bytes; i64 has_landed; } Segment;
@@ -84,8 +99,9 @@ typedef struct { i64 stage, start, end; } Lap;
 
 // What one thread brings to `execute`, and what it is told.
 typedef struct {
-    i64 buffer_size;
-    u8 *scratch;  // not needed if all goes to a GPU as it is
+    i64 buffer_size, jobs_size;  // a pinned buffer has both
+    u8 *workspace;               // needed if a move has an encoding
+    u8 *scratch;  // needed unless all goes to a GPU as it is, or through a kernel
     u8 *pinned[MAX_PINNED];
     i64 pinned_count;
     const Driver *driver;

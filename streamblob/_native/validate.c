@@ -12,7 +12,8 @@ static int is_range(i64 first, i64 stop, i64 count) { return 0 <= first && first
 
 static int is_served(i64 place, const Worker *worker) {
     if (place < 0) return place >= PINNED;
-    return place < MAX_GPUS && worker->gpus[place] && worker->driver && worker->pinned_count > 0;
+    return place < MAX_GPUS && worker->gpus[place] && worker->driver && worker->pinned_count > 0
+           && (!worker->gpus[place]->kernel || (worker->jobs_size >= MIN_JOBS_SIZE && (worker->buffer_size | worker->jobs_size) % 16 == 0));
 }
 
 static int is_operation(i64 operation, i64 width) {
@@ -34,14 +35,19 @@ static int add_reach(i64 count, i64 step, i64 *low, i64 *high) {
 static const char *fault_of_move(const Execution *execution, const Move *move) {
     i64 low = 0, high = 0;
     if (!is_within(move->start, move->length, 0, MOST) || move->skip <= -MOST || move->skip >= MOST) return "a move's range is impossible";
-    if (!is_operation(move->operation, move->width) || move->encoding) return "a move's operation is unknown";
+    if (!is_operation(move->operation, move->width) || move->encoding < TO_PACK || move->encoding > REPEATED) return "a move's operation is unknown";
+    if (move->encoding ? move->size < 1 || move->size > MAX_PACKED || move->length < 1 || move->length > MAX_PACKED : move->size != move->length)
+        return "a move's size is impossible";
     if (!add_reach(move->rows, move->row_step, &low, &high) || !add_reach(move->count, move->step, &low, &high)
         || move->row_step < 0 || move->step < 0)
         return "a move's source steps are impossible";
     if (move->target < 0 || move->target >= execution->target_count || move->offset < 0 || move->offset >= MOST) return "a move has no target";
+    const Target *target = execution->targets + move->target;
+    if (move->encoding == TO_PACK && (move->skip || (move->width <= 4 && move->length % move->width) || target->place >= 0 || move->offset + move->length > target->length))
+        return "a move cannot be packed";
     low = high = move->offset;
     if (!add_reach(move->rows, move->target_row_step, &low, &high) || !add_reach(move->count, move->target_step, &low, &high)
-        || low < 0 || high + target_width(move->operation, move->width) > execution->targets[move->target].length)
+        || low < 0 || (move->encoding != TO_PACK && high + target_width(move->operation, move->width) > target->length))
         return "a move goes outside its target";
     return NULL;
 }
@@ -66,7 +72,7 @@ const char *sb_validate(const Execution *execution, const Worker *worker) {
     for (i64 i = 0; i < execution->move_count; i++) {
         const char *fault = fault_of_move(execution, execution->moves + i);
         if (fault) return fault;
-        if (!worker->scratch && !goes_to_gpu_as_it_is(execution->moves + i)) return "a move needs scratch";
+        if (execution->moves[i].encoding && !(worker->workspace && execution->outcomes)) return "a move needs a workspace";
         if (i && execution->moves[i].start < execution->moves[i - 1].start) return "moves are out of order";
     }
     for (const Read *read = execution->reads; read < execution->reads + execution->read_count; read++) {

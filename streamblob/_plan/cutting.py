@@ -34,7 +34,9 @@ def cut_outputs(catalog: Catalog, outputs: Outputs, limits: Iterator[int]) -> It
 
 
 def needs_decoder(columns: Columns) -> bool:
-    return any(extent.encoding for tiles in columns.tiles.values() for extent in tiles[0].storage.extents[:1])
+    return any(
+        extent.needs_decoder for tiles in columns.tiles.values() for extent in tiles[0].storage.extents[:1]
+    )
 
 
 def _read_as_one(catalog: Catalog, outputs: Outputs) -> Ints:
@@ -53,7 +55,7 @@ def _read_as_one(catalog: Catalog, outputs: Outputs) -> Ints:
         if (
             row in columns.tiles
             and len(extents := (tile := columns.tiles[row][0]).storage.extents) == 1
-            and extents[0].encoding
+            and extents[0].needs_decoder
         ):
             wholes[at] = starts[at] - tile.offset
     return wholes

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .._manifest import Extent, Fixes, Item
-from .._native import CHECK, MOVE, Ints
+from .._native import CHECK, MAX_PACKED, MOVE, TO_PACK, Ints
+from .._tensors.dtypes import ELEMENT_SIZES
 from .._tensors.info import dense_strides
 from .._tensors.memory import Memory
 from .._tensors.strided import Copy, Dim, boxes, offset_of
@@ -17,6 +18,12 @@ from .moves import Row, moves_of, operation_of, plain
 from .program import Program
 
 _GAP = 4096
+# The width of the values in which the tiered code finds an exponent, or for 1 takes the whole byte.
+_PACKED_WIDTHS = {name: size for name, size in ELEMENT_SIZES.items() if size == 1} | {
+    **dict.fromkeys(["bfloat16", "float16", "complex32", "void16"], 2),
+    **dict.fromkeys(["float32", "complex64"], 4),
+}
+_ONLY_IF_REPEATED = 8
 
 
 class Chunk(NamedTuple):
@@ -29,8 +36,11 @@ class Chunk(NamedTuple):
     place: int
 
 
-def plan_gather(chunks: Sequence[Chunk], bases: Ints, buffer_size: int) -> Program:
-    """For one worker. Its sources are each chunk's tensor and, last, the buffer that is also its target."""
+def plan_gather(chunks: Sequence[Chunk], bases: Ints, buffer_size: int, *, pack: bool) -> Program:
+    """For one worker. Its sources are each chunk's tensor and, last, the buffer that is its first target.
+
+    It sums each chunk or, with `pack`, packs each of its `records` to the same place in a second target.
+    """
     *tensors, buffer = bases.tolist()
     moves = [
         move
@@ -38,8 +48,24 @@ def plan_gather(chunks: Sequence[Chunk], bases: Ints, buffer_size: int) -> Progr
         if chunk.length
         for move in _moves(chunk, base)
     ]
-    checks = np.array([(buffer + chunk.place, chunk.length, 0) for chunk in chunks if chunk.length], CHECK)
+    checks = np.array(
+        [(buffer + chunk.place, chunk.length, 0) for chunk in chunks if chunk.length and not pack], CHECK
+    )
+    for chunk in chunks if pack else ():
+        width = _PACKED_WIDTHS.get(chunk.item.info.dtype, _ONLY_IF_REPEATED)
+        moves += [packing_move(buffer + place, length, width, 1, place) for place, length in records(chunk)]
     return Program.of(np.array(moves, MOVE), checks, checks, bases, buffer_size, _GAP)
+
+
+def records(chunk: Chunk) -> list[tuple[int, int]]:
+    """The place and length of each part of a chunk that is packed by itself."""
+    return [
+        (chunk.place + at, min(MAX_PACKED, chunk.length - at)) for at in range(0, chunk.length, MAX_PACKED)
+    ]
+
+
+def packing_move(start: int, length: int, width: int, target: int, offset: int) -> Row:
+    return start, length, TO_PACK, length, 0, 1, 0, 1, 0, width, 0, target, offset, 0, 0
 
 
 def _moves(chunk: Chunk, base: int) -> Iterator[Row]:

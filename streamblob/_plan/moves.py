@@ -83,6 +83,14 @@ def moves_of(
             first = max(origin, extent.place)
             if (size := min(origin + length, extent.place + extent.size) - first) > 0:
                 stored = (base + extent.offset + first - extent.place, size, 0, size, first - origin)
+                if packed := extent.encoding:
+                    stored = (
+                        base + extent.offset,
+                        extent.length,
+                        packed.packing,
+                        packed.size,
+                        extent.place - origin,
+                    )
                 yield (*stored, *box, offset, rows.target, inner.target)
 
 

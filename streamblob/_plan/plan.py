@@ -122,9 +122,10 @@ def _dense_moves(
         len(target),
         start=extents["start"] + sources.bases[tensors["file"][target]],
         length=extents["length"],
-        size=extents["length"],
+        encoding=extents["packing"],
+        size=extents["size"],
         rows=1,
-        count=extents["length"] // width,
+        count=extents["size"] // width,
         step=width,
         width=width,
         operation=forms["operation"][target],
@@ -139,7 +140,7 @@ def _needs_assembly(storage: Storage, wish: _Wish) -> bool:
     """Whether it needs Python to decode it, or an extent ends within an element."""
     first, *others = extents_within(storage.extents, wish.copy.source, wish.end)
     is_cut = any((extent.place - wish.copy.source) % wish.width for extent in others)
-    return is_cut or any(extent.encoding for extent in (first, *others))
+    return is_cut or any(extent.needs_decoder for extent in (first, *others))
 
 
 def _plan(
@@ -163,11 +164,11 @@ def _plan(
         start = min((wish.copy.source for wish in wishes), default=0)
         end = max((wish.end for wish in wishes), default=storage.nbytes)
         extents = extents_within(storage.extents, start, end)
-        if any(extent.encoding for extent in extents):
+        if any(extent.needs_decoder for extent in extents):
             start, end = extents[0].place, extents[-1].place + extents[-1].size
         assemblies.append(assembly := Assembly(storage, start, add_buffer(end - start), []))
         for extent in extents:
-            if extent.encoding:
+            if extent.needs_decoder:
                 assembly.encoded.append((extent, buffer := add_buffer(extent.length)))
                 copy, extent = plain(0, 0, extent.length), Extent(extent.offset, extent.length)
             else:

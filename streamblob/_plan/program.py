@@ -118,7 +118,10 @@ def _covering(checks: Table, starts: Ints, ends: Ints) -> Table:
 
 
 class _Elements(NamedTuple):
-    """Groups of overlapping moves whose elements no read may cut: all begin at `phase` plus `grain`s."""
+    """Groups of overlapping moves whose elements no read may cut: all begin at `phase` plus `grain`s.
+
+    A record that is packed, or to be packed, is one element.
+    """
 
     starts: Ints
     ends: Ints
@@ -128,11 +131,13 @@ class _Elements(NamedTuple):
 
     @classmethod
     def of(cls, moves: Table) -> _Elements:
-        moves = _ascending(moves[moves["width"] > 1])
-        starts, reach, widths = moves["start"], np.maximum.accumulate(_ends(moves)), moves["width"]
+        moves = _ascending(moves[(moves["width"] > 1) | (moves["encoding"] != 0)])
+        is_whole = moves["encoding"] != 0
+        starts, reach = moves["start"], np.maximum.accumulate(_ends(moves))
+        widths = np.where(is_whole, moves["length"], moves["width"])
         first = _group_starts(starts, reach, -1)
         group = np.searchsorted(first, np.arange(len(moves)), "right") - 1
-        origins = starts - moves["skip"]
+        origins = starts - moves["skip"] * ~is_whole
         widest = np.lexsort((-widths, group))[first]
         out_of_step = moves[(origins - origins[widest][group]) % widths != 0]
         return cls(starts[first], reach[np.roll(first, -1) - 1], origins[widest], widths[widest], out_of_step)

@@ -14,7 +14,7 @@ from .._catalog import Sources
 from .._devices.transfers import Staging, Transfers
 from .._manifest import Extent
 from .._meter import Clock
-from .._native import Ints, Table
+from .._native import MALFORMED, Ints, Table
 from .._plan.plan import Assembly, Plan
 from .._plan.program import Program
 from .._tensors.memory import Span
@@ -110,10 +110,14 @@ class Batch:
             for position, length in self._failed(execution):
                 number, start = self._sources.locate(position)
                 self._sources.shards[number].file.reject(start, length)
-            execution = run(execution.program.around(failed), self._sources)
+            execution = run(execution.program.around(failed), self._sources, outcomes=execution.outcomes)
         for position, length in self._failed(execution):
             number, start = self._sources.locate(position)
             self._damaged(number, start, length)
+        for move in execution.program.moves[np.flatnonzero(execution.outcomes["encoding"] == MALFORMED)[:1]]:
+            if not self._means.stop:
+                number, start = self._sources.locate(int(move["start"]))
+                raise self._undecodable(number, start, int(move["length"]), "the packed record is malformed")
         for shard in (self._sources.shards[number] for number in plan.first.sources if self._sources.shards):
             if not (shard.manifest.checked and self._sources.verify):
                 shard.file.require_unchanged()
@@ -133,8 +137,10 @@ class Batch:
             self.buffers = []
         self.is_complete = not self._means.stop
 
-    def _run_alone(self, staging: Staging, clock: Clock, program: Program, sources: Sources) -> Execution:
-        execution = self._bound(program, sources)
+    def _run_alone(
+        self, staging: Staging, clock: Clock, program: Program, sources: Sources, **options: Any
+    ) -> Execution:
+        execution = self._bound(program, sources, **options)
         try:
             execution.perform(staging, clock)
         finally:
@@ -165,16 +171,17 @@ class Batch:
             )
 
     def _decode(self, file: int, extent: Extent, stored: memoryview, decoded: memoryview) -> None:
-        assert extent.encoding is not None
+        assert extent.encoding and extent.encoding.decode
         try:
             extent.encoding.decode(stored, decoded)
         except ValueError as error:
             if extent.encoding.crc is None:
-                name, end = self._sources.shards[file].file.name, extent.offset + extent.length
-                raise FormatError(
-                    f"{name}: bytes {extent.offset} to {end} cannot be decoded: {error}"
-                ) from error
+                raise self._undecodable(file, extent.offset, extent.length, error) from error
             self._damaged(file, extent.offset, extent.length)
+
+    def _undecodable(self, file: int, start: int, length: int, reason: object) -> FormatError:
+        name = self._sources.shards[file].file.name
+        return FormatError(f"{name}: bytes {start} to {start + length} cannot be decoded: {reason}")
 
     def close(self) -> None:
         """Let go of all that it holds: a traceback may keep it, and GPU memory must not wait for that."""

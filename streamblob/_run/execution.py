@@ -31,7 +31,7 @@ class Execution:
     """Any number of workers may `perform` it at once. Its sources and targets must outlive them all.
 
     Attributes:
-        crcs, losses: by check and by target, once every worker is done.
+        crcs, losses, outcomes: by check, by target and, if any is packed, by move, once every worker is done.
     """
 
     def __init__(
@@ -45,10 +45,17 @@ class Execution:
         reads_at_a_time: int = 1,
         direct_io: bool | None = False,
         retries: bool = False,
+        outcomes: Table | None = None,
     ) -> None:
         self.program = program
         self.crcs = np.zeros(len(program.checks), np.int64)
         self.losses = _native.table(_native.LOSSES, len(targets))
+        self._is_packed = bool(program.moves["encoding"].any())
+        self.outcomes = (
+            _native.table(_native.OUTCOME, len(program.moves) * self._is_packed)
+            if outcomes is None
+            else outcomes
+        )
         self._sources = sources
         self._transfers = transfers
         self._lent = ExitStack()
@@ -60,7 +67,7 @@ class Execution:
         spans = [sources.spans[number] for number in program.sources] if sources.spans else []
         places = {span.gpu for span in spans} | set(targets["place"][targets["place"] >= 0].tolist())
         self._gpus = sorted(gpu for gpu in places if gpu is not None)
-        self._needs_scratch = not (self._gpus and is_plain.all())
+        self._is_plain = bool(self._gpus and is_plain.all())
         self._is_valid = False
         if self._gpus and self._gpus[-1] >= _native.MAX_GPUS:
             raise DeviceError(f"only the first {_native.MAX_GPUS} GPUs can be used")
@@ -75,6 +82,15 @@ class Execution:
             "move": program.moves,
         }
         self._tables = {name: np.ascontiguousarray(rows) for name, rows in tables.items()}
+        # As the native loop decides it for each read.
+        self._suits_kernel = (
+            len(self._gpus) == 1
+            and not spans
+            and not any(
+                (offset - start + int(sources.bases[number])) % 8
+                for number, (start, _, _, _, offset, *_) in zip(program.sources, bound, strict=True)
+            )
+        )
         self._native = _native.Execution(
             **{f"{name}s": rows.ctypes.data for name, rows in self._tables.items()},
             **{f"{name}_count": len(rows) for name, rows in self._tables.items()},
@@ -82,6 +98,7 @@ class Execution:
             stop=ctypes.pointer(stop),
             crcs=self.crcs.ctypes.data,
             losses=self.losses.ctypes.data,
+            outcomes=self.outcomes.ctypes.data,
         )
 
     def _place(self, address: int, length: int, place: int) -> int:
@@ -92,13 +109,14 @@ class Execution:
     def _bind_memory(self, spans: Sequence[Span]) -> list[tuple[int, ...]]:
         bases = self._sources.bases[self.program.sources].tolist()
         return [
-            (base, length, -1, -1, 0, address, self._place(address, length, place))
+            (base, length, -1, -1, 0, address, self._place(address, length, place), False)
             for base, (address, length, place) in zip(bases, targets_of(spans).tolist(), strict=True)
         ]
 
     def _bind_files(self, direct_io: bool | None, retries: bool) -> list[tuple[int, ...]]:
         """With `retries`, what fails a checksum will be rejected and read again."""
-        reads, bound = self.program.reads, []
+        reads = self.program.reads
+        bound: list[tuple[int, ...]] = []
         first = np.full(len(self.program.sources), np.iinfo(np.int64).max)
         np.minimum.at(first, reads["source"], reads["start"])
         lengths = np.bincount(reads["source"], reads["length"]).astype(np.int64)
@@ -114,7 +132,7 @@ class Execution:
                 file = self._lent.enter_context(file.for_checked_read(start - base, end - base))
             direct = file.is_cold(start - base, length) if direct_io is None else direct_io
             first_byte, *access = self._lent.enter_context(file.lent(length, direct))
-            bound.append((base + first_byte, file.size - first_byte, *access, HOST))
+            bound.append((base + first_byte, file.size - first_byte, *access, HOST, True))
         return bound
 
     def close(self) -> None:
@@ -144,7 +162,9 @@ class Execution:
 
         if not len(self.program.reads):
             return True
-        self._transfers.connect(staging, self._gpus, len(self.program.reads), scratch=self._needs_scratch)
+        self._transfers.connect(staging, self._gpus, len(self.program.reads))
+        has_kernel = self._suits_kernel and staging.native.gpus[self._gpus[0]].contents.kernel
+        staging.provide(scratch=not (self._is_plain or has_kernel), workspace=self._is_packed)
         laps = _native.table(_native.LAP, _MAX_LAPS * clock.keeps_laps)
         worker = staging.native
         worker.fetch, worker.laps, worker.max_laps = _native.Fetch(fetch), laps.ctypes.data, len(laps)

@@ -25,11 +25,14 @@ from .._tuning import Sizes, Tuning
 from .batches import Batch
 from .cast_warnings import CastWarnings
 from .execution import targets_of
+from .kernels import trusted_kernels
 from .read_ahead import ReadAhead
 from .schedule import Schedule
 
 # Less than this is not worth asking the system about.
 _SURE_TO_FIT = 32 << 20
+# Fewer small tensors than this are copied to a GPU sooner than a kernel is compiled.
+_MANY_SMALL = 1000
 
 
 class Filled(Batch):
@@ -121,18 +124,24 @@ class Reading:
         sources, nbytes = catalog.sources, outputs.nbytes
         if not read_ahead and not outputs.memories:
             _require_room(catalog.name, int(nbytes[outputs.places < 0].sum()))
+        gpus = set(outputs.places[outputs.places >= 0].tolist())
+        forms, is_packed = outputs.form_table, catalog.columns.is_packed
+        converts = bool(
+            is_packed or catalog.columns.tiles or forms["operation"].any() or not forms["is_as_stored"].all()
+        )
+        scatters = np.count_nonzero(nbytes < MIN_SHARE_BYTES) > _MANY_SMALL
+        kernels = trusted_kernels(gpus if sources.shards and (converts or scatters) else ())
         self._sizes = Sizes.of(
             tuning,
             remote=sources.remote,
             cold=sources.is_cold(),
-            gpu=bool((outputs.places >= 0).any()) or any(span.gpu is not None for span in sources.spans),
-            converts=bool(
-                catalog.columns.tiles
-                or outputs.form_table["operation"].any()
-                or not outputs.form_table["is_as_stored"].all()
-            ),
+            gpu=bool(gpus) or any(span.gpu is not None for span in sources.spans),
+            converts=converts and not (kernels and {*outputs.places.tolist()} == {min(kernels)}),
+            chunk_size=is_packed * _native.MAX_PACKED,
         )
-        self._schedule = Schedule[Filled](self._sizes, caller, meter, max_under_way=self._sizes.workers + 2)
+        self._schedule = Schedule[Filled](
+            self._sizes, caller, meter, max_under_way=self._sizes.workers + 2, kernels=kernels
+        )
         meter.note_unverified(catalog.unverified(catalog.columns.files_of(outputs.rows) or None))
         meter.expect(int(nbytes.sum()))
 

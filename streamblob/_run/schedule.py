@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from itertools import count
 from typing import Generic, NamedTuple, TypeVar
 
@@ -38,9 +38,18 @@ class Schedule(Generic[B]):
         under_way: the batches that are admitted and not delivered; after a failure, those that were.
     """
 
-    def __init__(self, sizes: Sizes, caller: Caller, meter: Meter, *, max_under_way: int) -> None:
+    def __init__(
+        self,
+        sizes: Sizes,
+        caller: Caller,
+        meter: Meter,
+        *,
+        max_under_way: int,
+        kernels: Mapping[int, int] | None = None,
+    ) -> None:
         self.under_way: deque[B] = deque()
         self._means = Means(sizes, sizes.transfers(caller), ctypes.c_int64())
+        self._means.transfers.kernels.update(kernels or {})
         self._meter = meter
         self._room = trio.Semaphore(max_under_way)
         self._turns: deque[_Turn] = deque()

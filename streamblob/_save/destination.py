@@ -68,7 +68,9 @@ class Destination:
         chunk_size: int | str | None,
         max_shard_size: int | str | None,
         tuning: Tuning | None,
+        compress: bool = False,
     ) -> None:
+        self.compress = compress
         self.location = location
         self.tuning = tuning
         self._named = registry.by_name(format_name) if format_name else None
@@ -94,7 +96,9 @@ class Destination:
         # As in `streamblob.torch.save`, a stream that is called `.pt` takes a .sblob.
         has_format = len(suffixed) == 1 and suffixed[0].writer and suffixed[0].name != "torch"
         if self._named or self.is_folder or (location.is_stream and not has_format):
-            default = folders.DEFAULT_FORMAT if self.is_folder else registry.STREAM_FORMAT
+            default = (
+                folders.DEFAULT_FORMAT if self.is_folder and not self.compress else registry.STREAM_FORMAT
+            )
             suffixed = [self._named or registry.by_name(default)]
         if len(suffixed) != 1 or suffixed[0].writer is None:
             writable = ", ".join(
@@ -105,6 +109,10 @@ class Destination:
                 f" suffix from {writable}, or end a folder's name with a slash"
             )
         self.format, self.writer = suffixed[0], suffixed[0].writer
+        if self.compress and not self.writer.packs:
+            raise FormatError(
+                f"{location.name}: {self.format.name} cannot be compressed; a .sblob file or a folder can"
+            )
 
     def held(self, items: Sequence[Item]) -> list[Item]:
         """The items as the format holds them."""
@@ -130,7 +138,9 @@ class Destination:
                 filled = item.info.nbytes
             groups[-1].append(item)
         save_id = secrets.token_hex(16) if self.is_folder else ""
-        files = [Contents(group, dict(metadata), DROP, save_id, self.chunk_size) for group in groups]
+        files = [
+            Contents(group, dict(metadata), DROP, save_id, self.chunk_size, self.compress) for group in groups
+        ]
         files[0].tree = tree_worth_keeping(tree, items)
         for contents in files:
             self.check(contents)

@@ -32,6 +32,8 @@ class HubDestination(Destination):
 
     def settle(self) -> None:
         super().settle()
+        if self.compress:
+            raise ValueError("the hub's layout is safetensors, which cannot be compressed")
         if not self.is_folder or self.format.name != folders.DEFAULT_FORMAT:
             raise ValueError(
                 "the hub's layout is a folder of safetensors; end the target's name with a slash"

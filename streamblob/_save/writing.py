@@ -8,13 +8,18 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32_combine
 
 from .._catalog import Sources
 from .._devices.transfers import Transfers
 from .._formats.base import Writer
 from .._manifest import Item
 from .._meter import Meter
-from .._plan.gathering import Chunk, plan_gather
+from .._native import RAW
+from .._plan.gathering import Chunk, plan_gather, records
 from .._run.execution import Execution, targets_of
 from .._tensors.memory import Memory, Span
 from .._tuning import Sizes, round_up
@@ -31,20 +36,28 @@ async def write_tensors(
     """It sums and writes a copy, so a tensor that changes meanwhile still makes a file that loads."""
     gpus = {memory.gpu for _, memory in tensors if memory.gpu is not None}
 
+    pack = writer.contents.compress
+
     def perform(chunks: list[Chunk], wait_for_turn: Callable[[], None]) -> None:
         with meter.clock() as clock, transfers.staging() as staging:
-            buffer = transfers.output_of(staging, min(gpus, default=None))
-            output = Span(buffer.address, len(buffer.view))
-            sources = Sources(spans=[*(chunk.memory.span for chunk in chunks), output])
-            program = plan_gather(chunks, sources.bases, sizes.buffer_size)
-            execution = Execution(program, sources, targets_of([output]), transfers, stop=ctypes.c_int64())
+            buffers = transfers.outputs_of(staging, min(gpus, default=None), 1 + pack)
+            outputs = [Span(buffer.address, len(buffer.view)) for buffer in buffers]
+            sources = Sources(spans=[*(chunk.memory.span for chunk in chunks), outputs[0]])
+            program = plan_gather(chunks, sources.bases, sizes.buffer_size, pack=pack)
+            execution = Execution(program, sources, targets_of(outputs), transfers, stop=ctypes.c_int64())
             execution.perform(staging, clock)
             clock.bytes_read = 0
             wait_for_turn()
             clock.lap("wait")
-            crcs = iter(execution.crcs.tolist())
-            for item, _, start, length, place in chunks:
-                writer.write(item, start, buffer.view[place : place + length], next(crcs) if length else 0)
+            if pack:
+                outcomes = execution.outcomes[np.flatnonzero(program.moves["encoding"])]
+                _write_packed(writer, chunks, iter(outcomes.tolist()), *(buffer.view for buffer in buffers))
+            else:
+                crcs = iter(execution.crcs.tolist())
+                for item, _, start, length, place in chunks:
+                    writer.write(
+                        item, start, buffers[0].view[place : place + length], next(crcs) if length else 0
+                    )
             clock.lap("write")
         meter.advance(sum(chunk.length for chunk in chunks))
 
@@ -52,6 +65,32 @@ async def write_tensors(
         await in_worker(transfers.wait_for_caller, gpus)
     workers = min(_MAX_WORKERS, sizes.workers, sizes.buffers)
     await in_order(_bufferfuls(tensors, writer.chunk_size, sizes.buffer_size), perform, workers)
+
+
+def _write_packed(
+    writer: Writer,
+    chunks: list[Chunk],
+    outcomes: Iterator[tuple[int, int, int]],
+    raw: memoryview,
+    packed: memoryview,
+) -> None:
+    """Neighbours that stayed raw are written as one, which spares each its alignment."""
+    for chunk in chunks:
+        item, shift = chunk.item, chunk.start - chunk.place
+        if not chunk.length:
+            writer.write(item, 0, raw[:0], 0)
+        parts = [(place, size, *next(outcomes)) for place, size in records(chunk)]
+        for is_raw, neighbours in groupby(parts, lambda part: part[2] == RAW):
+            group, joined = list(neighbours), 0
+            for place, size, encoding, length, crc in group:
+                if is_raw:
+                    joined = crc32_combine(joined, crc, size)
+                else:
+                    writer.write_packed(
+                        item, shift + place, packed[place : place + length], crc, encoding, size
+                    )
+            if is_raw:
+                writer.write(item, shift + group[0][0], raw[group[0][0] : place + size], joined)
 
 
 def _bufferfuls(tensors: Sequence[tuple[Item, Memory]], chunk_size: int, limit: int) -> Iterator[list[Chunk]]:

@@ -41,7 +41,7 @@ class _Series(SeriesBase):
         keep: how many of the newest steps to keep.
         keep_every: also keep the steps whose numbers are multiples of this.
         keep_best: also keep the step with the best of a metric, as in `("loss", "min")`.
-        chunk_size: as for `streamblob.save`.
+        compress, chunk_size: as for `streamblob.save`.
     """
 
     def __init__(
@@ -51,11 +51,13 @@ class _Series(SeriesBase):
         keep: int | None = None,
         keep_every: int | None = None,
         keep_best: KeepBest | None = None,
+        compress: bool = False,
         chunk_size: int | str | None = None,
         tuning: Tuning | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
         super().__init__(folder, Retention(keep, keep_every, keep_best), tuning, storage_options)
+        self._compress = compress
         self._chunk_size = chunk_size
         self._any_step = self._destination(f"step{FILE_SUFFIX}")
 
@@ -63,6 +65,7 @@ class _Series(SeriesBase):
         return Destination(
             locate(self._root + name, self._storage_options),
             format_name=FORMAT,
+            compress=self._compress,
             chunk_size=self._chunk_size,
             max_shard_size=None,
             tuning=self._tuning,

@@ -95,6 +95,9 @@ def convert(
         bool, typer.Option("--dry-run", help="Say what it would do, and write nothing.")
     ] = False,
     no_clobber: Annotated[bool, typer.Option("--no-clobber", help="Refuse a target that is there.")] = False,
+    compress: Annotated[
+        bool, typer.Option("--compress", help="Fewer bytes, bit for bit, in .sblob.")
+    ] = False,
     max_shard_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="For a folder, as in 5GB.")
     ] = None,
@@ -128,6 +131,7 @@ def convert(
                 dry_run=dry_run,
                 no_clobber=no_clobber,
                 max_shard_size=max_shard_size,
+                compress=compress,
                 chunk_size=chunk_size,
                 verify=verify,
                 rebuild=rebuild,
@@ -143,6 +147,11 @@ def convert(
             return
         for line in _summary(report, target, dry_run):
             say(line, aside=aside)
+        if compress and len(report.written) > 1:
+            say(
+                "Only streamblob reads a compressed folder: use its from_pretrained or its vLLM plugin.",
+                aside=aside,
+            )
         say_passed_over(report.passed_over, aside=aside)
 
 

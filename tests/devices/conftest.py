@@ -11,11 +11,12 @@ import torch
 
 import streamblob as sb
 from streamblob._devices import cuda, staging
+from streamblob._run import kernels
 from tests.support import random_tensors
 
 from .rig import Rig
 from .standin import cupy_api, torch_api
-from .standin.machine import Machine
+from .standin.machine import KERNELS, Machine
 
 HOST = ["host-numpy", "host-torch"]
 STANDIN = ["standin-cupy", "standin-torch"]
@@ -30,7 +31,9 @@ def machine(monkeypatch):
     torch_api.install(machine, monkeypatch)
     monkeypatch.setattr(staging.KEPT, "buffers", deque())
     monkeypatch.setattr(cuda, "_pinning_warning", threading.Lock())
+    monkeypatch.setattr(kernels, "TRIED", {gpu: KERNELS + gpu for gpu in range(machine.gpu_count)})
     yield machine
+    assert not machine.kernel_buffers
     assert machine.faults == []
     assert machine.copies_in_flight == 0 or machine.broken
     registered = {arguments[0] for name, arguments in machine.calls if name == "hostRegister"}
@@ -43,8 +46,12 @@ def _rig(request):
     if where == "host":
         return Rig("cpu", framework)
     if where == "standin":
+        machine = request.getfixturevalue("machine")
+        # The way to a GPU is the same for both frameworks, so one of them tests each way.
+        if framework == "torch":
+            kernels.TRIED.update(dict.fromkeys(kernels.TRIED))
         # Not GPU 0, on which every thread starts.
-        return Rig("cuda:1", framework, request.getfixturevalue("machine"))
+        return Rig("cuda:1", framework, machine)
     cupy = pytest.importorskip("cupy")
     if not cupy.cuda.is_available() or (framework == "torch" and not torch.cuda.is_available()):
         pytest.skip(f"{framework} sees no GPU")
@@ -54,6 +61,8 @@ def _rig(request):
 rig = pytest.fixture(_rig, name="rig", params=HOST + STANDIN + REAL)
 gpu_rig = pytest.fixture(_rig, name="gpu_rig", params=STANDIN + REAL)
 torch_rig = pytest.fixture(_rig, name="torch_rig", params=[HOST[1], STANDIN[1], REAL[1]])
+without_kernels = pytest.fixture(_rig, name="without_kernels", params=STANDIN[1:])
+with_kernels = pytest.fixture(_rig, name="with_kernels", params=STANDIN[:1])
 standin = pytest.fixture(_rig, name="standin", params=STANDIN)
 
 

@@ -43,20 +43,20 @@ def test_a_reordered_target_larger_than_a_buffer(rig, saved):
     assert_holds(target, values)
 
 
-def test_a_target_with_gaps_takes_one_copy_in_two_dimensions(standin, saved):
+def test_a_target_with_gaps_takes_one_copy_in_two_dimensions(without_kernels, saved):
     values = np.arange(3000 * 4, dtype=np.float32).reshape(3000, 4)
-    target = standin.view(standin.put(np.zeros((3000, 16), np.float32)), lambda a: a[:, 4:8])
-    standin.machine.copies.clear()
+    target = without_kernels.view(without_kernels.put(np.zeros((3000, 16), np.float32)), lambda a: a[:, 4:8])
+    without_kernels.machine.copies.clear()
     sb.sync.load_into(saved({"x": values}, chunk_size=None), {"x": target})
-    assert standin.machine.copies == [(values.nbytes, True)]
+    assert without_kernels.machine.copies == [(values.nbytes, True)]
     assert_holds(target, values)
 
 
-def test_rows_further_apart_than_any_pitch(standin, saved, monkeypatch):
+def test_rows_further_apart_than_any_pitch(without_kernels, saved, monkeypatch):
     monkeypatch.setattr("streamblob._devices.cuda._MAX_PITCH", 100)
-    standin.machine.max_pitch = 100
+    without_kernels.machine.max_pitch = 100
     values = np.arange(12.0).reshape(3, 4)
-    target = standin.view(standin.put(np.zeros((3, 50))), lambda a: a[:, :4])
+    target = without_kernels.view(without_kernels.put(np.zeros((3, 50))), lambda a: a[:, :4])
     sb.sync.load_into(saved({"x": values}), {"x": target})
     assert_holds(target, values)
 

@@ -122,12 +122,12 @@ def test_any_part_is_what_numpy_gives(rig, saved, order):
 @pytest.mark.parametrize(
     "index", [np.s_[:, 8:24], np.s_[::2], np.s_[::-1, ::-3], np.s_[:, 5], np.s_[100:900]]
 )
-def test_a_part_is_allocated_alone_and_not_copied_by_rows(standin, saved, index):
+def test_a_part_is_allocated_alone_and_not_copied_by_rows(without_kernels, saved, index):
     whole = np.arange(4096 * 64, dtype=np.int32).reshape(4096, 64)
-    part = standin.load(saved({"x": whole}, chunk_size=256 << 10), select=[sb.Part("x", index)])["x"]
-    assert [nbytes for _, nbytes, _ in standin.machine.allocations] == [whole[index].nbytes]
-    assert sum(nbytes for nbytes, _ in standin.machine.copies) == whole[index].nbytes
-    assert len(standin.machine.copies) <= 3 * math.ceil(whole.nbytes / (256 << 10))
+    part = without_kernels.load(saved({"x": whole}, chunk_size=256 << 10), select=[sb.Part("x", index)])["x"]
+    assert [nbytes for _, nbytes, _ in without_kernels.machine.allocations] == [whole[index].nbytes]
+    assert sum(nbytes for nbytes, _ in without_kernels.machine.copies) == whole[index].nbytes
+    assert len(without_kernels.machine.copies) <= 3 * math.ceil(whole.nbytes / (256 << 10))
     assert_holds(part, whole[index])
 
 

@@ -9,6 +9,7 @@ import pytest
 import streamblob as sb
 from streamblob._devices import staging
 from streamblob._io.local_file import LocalFile
+from streamblob._run import kernels
 from tests.support import TINY, read_through
 
 from .rig import assert_all_hold, assert_holds
@@ -20,8 +21,9 @@ def count_calls(machine):
     return Counter(name for name, _ in machine.calls)
 
 
-@pytest.mark.parametrize("dtype", [None, "float16"])
-def test_sixteen_workers_stage_at_most_128_mib_and_pin_once(machine, tmp_path, monkeypatch, dtype):
+@pytest.mark.parametrize(("dtype", "kernel"), [(None, True), ("float16", True), ("float16", False)])
+def test_sixteen_workers_stage_at_most_128_mib_and_pin_once(machine, tmp_path, monkeypatch, dtype, kernel):
+    kernels.TRIED[0] = kernels.TRIED[0] if kernel else None
     # A sparse file: its zeros cost no disk.
     header = b'{"x":{"dtype":"F32","shape":[%d],"data_offsets":[0,%d]}}' % (48 * MIB, 192 * MIB)
     (path := tmp_path / "x.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)

@@ -75,6 +75,7 @@ def test_signatures_are_those_of_cupy(real):
     for mine, theirs in (
         (ours.cuda, real.cuda),
         (ours.cuda.runtime, real.cuda.runtime),
+        (ours.cuda.nvrtc, real.cuda.nvrtc),
         (ours.cuda.driver, real.cuda.driver),
         *((getattr(ours.cuda, name), getattr(real.cuda, name)) for name in ("Device", "Event", "Stream")),
     ):
@@ -99,6 +100,7 @@ def test_cupy_accepts_every_runtime_call_that_is_made(driverless, machine, saved
     path = saved({"x": values})
     target = rig.view(rig.put(np.zeros((20, 70))), lambda a: a[::-1, :60:2])
     sb.sync.load_into(path, {"x": target})
+    sb.sync.load_into({"x": values}, {"x": target})
     saved({"x": target})
     for blob in sb.sync.stream(path, device="pinned", tuning=sb.Tuning(buffer_size=1 << 28)):
         blob.to("cuda:1").to("cuda:2").to("cpu")

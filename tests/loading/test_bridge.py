@@ -193,6 +193,16 @@ def test_an_error_in_the_progress_function_stops_the_load(model, slow):
     assert slow.under_way == []
 
 
+def test_the_switch_interval_is_short_for_a_moment_and_then_as_it_was(model, monkeypatch):
+    before, during = sys.getswitchinterval(), []
+    sb.sync.load(model[0], select=lambda name: during.append(sys.getswitchinterval()))
+    assert max(during) < before == sys.getswitchinterval()
+    monkeypatch.setattr("streamblob._api.bridge.HURRY_SECONDS", 0)
+    with sb.sync.stream(model[0], tuning=TINY) as blobs:
+        next(blobs)
+        assert sys.getswitchinterval() == before
+
+
 def test_a_slow_consumer_holds_the_readers_back(model, monkeypatch):
     path, tensors = model
     offsets = []

@@ -17,13 +17,56 @@ def from_base64(text):
     return bytes(int(bits[at : at + 8], 2) for at in range(0, len(bits) - 7, 8))
 
 
-def record_at(file, position, expected_kind):
-    """The payload, the CRC and the end of a record."""
+def record_at(file, position, expected_kind, version=1):
+    """The decoded payload, the head's fields that an index lists, and the end of a record."""
     crc, kind, encoding, length, size, own_position = struct.unpack_from("<IHHIIQ", file, position)
-    end = position + 24 + length
-    assert zlib.crc32(file[position + 4 : end]) == crc
-    assert (kind, encoding, size, own_position) == (expected_kind, 0, length, position)
-    return file[position + 24 : end], crc, end
+    start = position + 24
+    if (version, kind) == (2, 2):
+        start += -start % (4096 if encoding == 0 and length >= 1 << 20 else 64)
+        assert not any(file[position + 24 : start])
+    payload = file[start : start + length]
+    assert zlib.crc32(file[position + 4 : start + length]) == crc
+    assert (kind, own_position) == (expected_kind, position)
+    if encoding:
+        assert (version, kind) == (2, 2) and length < size <= 1 << 20
+        payload = {1: from_tiers, 2: lambda payload, size: (payload * (size // length + 1))[:size]}[encoding](
+            payload, size
+        )
+    assert len(payload) == size
+    return payload, (length, crc, encoding, size), start + length
+
+
+def from_tiers(payload, size):
+    width, tiers, *fields = struct.unpack_from("<BB4B2x4I", payload)
+    bits, escapes, count, at = fields[:tiers], fields[4 : 4 + tiers], size // width, 24
+
+    def take(length, aligned=False):
+        nonlocal at
+        part, at = payload[at : at + length], at + length
+        at += -at % 8 * aligned
+        return part
+
+    tables = [take(2**b - 1, aligned=tier == tiers - 1) for tier, b in enumerate(bits)]
+    lows, signs = take(2 * count * (width == 4)), take(count * (width > 1), aligned=True)
+    codes = []
+    for b, length in zip(bits, [count, *escapes], strict=False):
+        groups = list(struct.iter_unpack(f"<{b}Q", take(-(-length // 64) * 8 * b)))
+        codes.append(
+            [sum((word >> i % 64 & 1) << j for j, word in enumerate(groups[i // 64])) for i in range(length)]
+        )
+    symbols = take(escapes[-1])
+    assert at == len(payload)
+    for table, tier in zip(reversed(tables), reversed(codes), strict=True):
+        escaped = iter(symbols)
+        symbols = [table[code] if code < len(table) else next(escaped) for code in tier]
+        assert next(escaped, None) is None
+    if width == 1:
+        return bytes(symbols)
+    uppers = [
+        struct.pack("<H", (sign & 1) << 15 | symbol << 7 | sign >> 1)
+        for symbol, sign in zip(symbols, signs, strict=True)
+    ]
+    return b"".join(lows[2 * i : 2 * i + 2] + upper for i, upper in enumerate(uppers))
 
 
 def in_c_order(data, described):
@@ -65,7 +108,7 @@ def value_of(node):
 
 def read_sblob(file):
     magic, version, size, save_id, crc = struct.unpack_from("<8sIQ16sI", file)
-    assert (magic, crc, version) == (b"\x89SBLOB\r\n", zlib.crc32(file[:36]), 1)
+    assert (magic, crc) == (b"\x89SBLOB\r\n", zlib.crc32(file[:36])) and version in (1, 2)
     assert size in (0, len(file))
     (index_at,) = struct.unpack("<Q", record_at(file, len(file) - 32, 4)[0])
     text, _, end = record_at(file, index_at, 3)
@@ -73,18 +116,20 @@ def read_sblob(file):
     index = json.loads(text)
     tensors, at = {}, 40
     for described in index["tensors"]:
-        listed = described.pop("records")
-        payloads = []
-        for length, listed_crc in zip(listed[::2], listed[1::2], strict=True):
-            payload, crc, at = record_at(file, at, 2 if payloads else 1)
-            assert (len(payload), crc) == (length, listed_crc)
+        listed, packing = described.pop("records"), described.pop("packing") if version == 2 else None
+        payloads, heads = [], []
+        for _ in listed[::2]:
+            payload, head, at = record_at(file, at, 2 if payloads else 1, version)
             payloads.append(payload)
+            heads.append(head)
+        assert listed == [field for head in heads for field in head[:2]]
+        assert packing in (None, [field for head in heads[1:] for field in head[2:]])
         assert json.loads(payloads[0]) == described
         data = in_c_order(b"".join(payloads[1:]), described)
         tensors.update({name: {**described, "data": data} for name in described["names"]})
     assert at == index_at
     values = {key: value_of(index[key]) for key in ("metadata", "tree") if key in index}
-    return {"tensors": tensors, "save_id": save_id, **values}
+    return {"tensors": tensors, "save_id": save_id, "id": index.get("id"), **values}
 
 
 def check_table(text, file):

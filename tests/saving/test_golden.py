@@ -135,9 +135,9 @@ def test_the_specification_is_enough_to_check_a_table():
 
 def test_later_versions_ask_for_a_newer_streamblob(tmp_path):
     file = bytearray((GOLDEN / "everything.sblob").read_bytes())
-    file[8] = 2
+    file[8] = 3
     file[36:40] = struct.pack("<I", zlib.crc32(file[:36]))
-    with pytest.raises(sb.FormatError, match="version 2 needs a newer"):
+    with pytest.raises(sb.FormatError, match="version 3 needs a newer"):
         sb.sync.load(bytes(file))
     (tmp_path / "a.safetensors").write_bytes((GOLDEN / "beside.safetensors").read_bytes())
     body = "streamblob-crc32 2 AAAA"

@@ -14,12 +14,14 @@ from .records import (
     END_BYTES,
     HEAD_BYTES,
     MAX_PAYLOAD_BYTES,
+    PACKED_VERSION,
     PREAMBLE_BYTES,
-    RAW,
     Head,
     Kind,
     Preamble,
     checked_payload,
+    is_possible,
+    version_in,
 )
 from .tensors import manifest_of, stored_info
 
@@ -40,19 +42,19 @@ def pieces(stream: BinaryIO) -> Iterator[bytes]:
         last = b""
         while count and (data := cast(Any, stream).read1(count)):
             count -= len(data)
-            last = (last + data[-HEAD_BYTES:])[-HEAD_BYTES:]
+            last = (last + data[-PREAMBLE_BYTES:])[-PREAMBLE_BYTES:]
             yield data
         return b"" if count else last
 
-    yield from take(PREAMBLE_BYTES)
+    version = version_in((yield from take(PREAMBLE_BYTES)))
     at = PREAMBLE_BYTES
     while data := (yield from take(HEAD_BYTES)):
         head = Head.unpack(data)
         if head.position != at or head.length > MAX_PAYLOAD_BYTES:
             yield from take(sys.maxsize)
             return
-        yield from take(head.length)
-        at += HEAD_BYTES + head.length
+        yield from take(head.padding(version) + head.length)
+        at += HEAD_BYTES + head.padding(version) + head.length
         if head.kind == Kind.END:
             return
 
@@ -65,7 +67,7 @@ class _ForwardReader:
         self._data = bytearray()
         self._start = 0
         self._at = 0
-        self._size = 0
+        self._size = self._version = 0
         self._ready: list[Any] = []
         self._ready_start = self._ready_end = PREAMBLE_BYTES
         # How many bytes are sure to follow those that are being waited for.
@@ -75,7 +77,7 @@ class _ForwardReader:
     def read(self) -> Iterator[Segment]:
         yield from self._advance(PREAMBLE_BYTES)
         preamble = Preamble.unpack(bytes(self._data[:PREAMBLE_BYTES]), self._name)
-        self._size = preamble.size
+        self._size, self._version = preamble.size, preamble.version
         self._following = END_BYTES
         seen = []
         while (head := (yield from self._record(Kind.TENSOR, Kind.INDEX))).kind == Kind.TENSOR:
@@ -89,7 +91,7 @@ class _ForwardReader:
         yield segment
 
     def _segment(self) -> Segment:
-        manifest, _ = manifest_of(self._ready, self._ready_start)
+        manifest, _ = manifest_of(self._ready, self._ready_start, self._version)
         manifest.checked = self._verify
         self._ready, self._ready_start = [], self._ready_end
         return Segment(self._start, self._data, manifest)
@@ -99,11 +101,15 @@ class _ForwardReader:
         info = stored_info(described)
         records = [head.length, head.crc]
         missing = info.nbytes
+        packing = []
         while missing > 0:
             chunk = yield from self._record(Kind.DATA, most=missing, tensor=info.name)
             records += [chunk.length, chunk.crc]
-            missing -= chunk.length
+            packing += [chunk.encoding, chunk.size]
+            missing -= chunk.size
         self._ready.append(listed := {**described, "records": records})
+        if self._version == PACKED_VERSION:
+            listed["packing"] = packing
         self._ready_end = self._at
         return listed
 
@@ -113,12 +119,15 @@ class _ForwardReader:
         at = self._at
         yield from self._advance(HEAD_BYTES)
         head = Head.unpack(self._data, at - self._start)
-        fits = head.length == head.size <= min(most, MAX_PAYLOAD_BYTES)
-        if head.kind not in kinds or head.encoding != RAW or head.position != at or not fits:
+        fits = is_possible(head.encoding, head.length, head.size) and head.size <= min(
+            most, MAX_PAYLOAD_BYTES
+        )
+        may_be_packed = head.kind == Kind.DATA and self._version == PACKED_VERSION
+        if head.kind not in kinds or (head.encoding and not may_be_packed) or head.position != at or not fits:
             raise checksum_failure(self._name, at, self._at, tensors=() if tensor is None else (tensor,))
         if head.kind in (Kind.INDEX, Kind.END):
             self._following = 0
-        yield from self._advance(head.length)
+        yield from self._advance(head.padding(self._version) + head.length)
         return head
 
     def _payload(self, head: Head) -> bytes:

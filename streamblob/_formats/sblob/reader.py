@@ -29,7 +29,7 @@ def parse(source: Input) -> Manifest:
         raise ValueError(f"it was saved with {preamble.size} bytes and has {source.size}")
     index_at, index = _read_index(source, size_is_known=bool(preamble.size))
 
-    manifest, starts = manifest_of(index["tensors"], PREAMBLE_BYTES)
+    manifest, starts = manifest_of(index["tensors"], PREAMBLE_BYTES, preamble.version)
     manifest.checked, manifest.save_id = source.verify, preamble.save_id or None
     for number, described in enumerate(index["tensors"] if source.verify else ()):
         if len(described["records"]) == 2:

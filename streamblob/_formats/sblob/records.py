@@ -5,15 +5,15 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from ..._native import Ints, joined_crcs
+from ..._native import MAX_PACKED, RAW, REPEATED, TIERED, Ints, joined_crcs
 from ...errors import FormatError, checksum_failure
 
 MAGIC = b"\x89SBLOB\r\n"
-VERSION = 1
+PLAIN_VERSION, PACKED_VERSION = 1, 2
 MAX_PAYLOAD_BYTES = 256 << 20
 
 _PREAMBLE = struct.Struct("<8sIQ16s")
@@ -23,7 +23,7 @@ PREAMBLE_BYTES = _PREAMBLE.size + 4
 _HEAD = struct.Struct("<IHHIIQ")
 HEAD_BYTES = _HEAD.size
 END_BYTES = HEAD_BYTES + 8
-RAW = 0
+_ALIGNMENT, _LONG_ALIGNMENT, _LONG_BYTES = 64, 4096, 1 << 20
 
 
 class Kind(IntEnum):
@@ -38,9 +38,10 @@ class Preamble(NamedTuple):
 
     size: int
     save_id: str
+    version: int
 
     def pack(self) -> bytes:
-        body = _PREAMBLE.pack(MAGIC, VERSION, self.size, bytes.fromhex(self.save_id))
+        body = _PREAMBLE.pack(MAGIC, self.version, self.size, bytes.fromhex(self.save_id))
         return body + crc32(body).to_bytes(4, "little")
 
     @classmethod
@@ -50,9 +51,14 @@ class Preamble(NamedTuple):
             raise FormatError(f"{name}: not a .sblob file: it does not begin with the format's magic number")
         if crc32(data[: _PREAMBLE.size]) != int.from_bytes(data[_PREAMBLE.size :], "little"):
             raise checksum_failure(name, 0, PREAMBLE_BYTES)
-        if version != VERSION:
+        if version not in (PLAIN_VERSION, PACKED_VERSION):
             raise FormatError(f"{name}: .sblob version {version} needs a newer streamblob")
-        return cls(size, save_id.hex() if any(save_id) else "")
+        return cls(size, save_id.hex() if any(save_id) else "", version)
+
+
+def version_in(preamble: bytes) -> int:
+    """Unchecked."""
+    return int.from_bytes(preamble[len(MAGIC) : len(MAGIC) + 4], "little")
 
 
 class Head(NamedTuple):
@@ -64,9 +70,26 @@ class Head(NamedTuple):
     position: int
 
     @classmethod
-    def of(cls, kind: Kind, position: int, length: int, payload_crc: int) -> Head:
-        fields = (kind, RAW, length, length, position)
-        return cls(crc32_combine(crc32(_HEAD.pack(0, *fields)[4:]), payload_crc, length), *fields)
+    def of(
+        cls,
+        kind: Kind,
+        position: int,
+        length: int,
+        payload_crc: int,
+        *,
+        padding: int = 0,
+        packing: tuple[int, int] | None = None,
+    ) -> Head:
+        """`packing` is the payload's encoding, and its size once decoded."""
+        encoding, size = packing or (RAW, length)
+        fields = (kind, encoding, length, size, position)
+        return cls(
+            crc32_combine(crc32(_HEAD.pack(0, *fields)[4:] + bytes(padding)), payload_crc, length), *fields
+        )
+
+    def padding(self, version: int) -> int:
+        is_padded = version == PACKED_VERSION and self.kind == Kind.DATA
+        return padding_of(self.position, self.encoding, self.length) if is_padded else 0
 
     @classmethod
     def unpack(cls, data: bytes | bytearray, offset: int = 0) -> Head:
@@ -76,8 +99,26 @@ class Head(NamedTuple):
         return _HEAD.pack(*self)
 
 
+def padding_of(position: int, encoding: int, length: int) -> int:
+    """The zeros between the head of a DATA record of version 2 and its payload."""
+    return -(position + HEAD_BYTES) % (
+        _LONG_ALIGNMENT if encoding == RAW and length >= _LONG_BYTES else _ALIGNMENT
+    )
+
+
+def is_possible(encoding: Any, length: Any, size: Any) -> Any:
+    """Of numbers or of arrays."""
+    is_packed = (
+        ((encoding == TIERED) | (encoding == REPEATED))
+        & (length > 0)
+        & (length < size)
+        & (size <= MAX_PACKED)
+    )
+    return is_packed | ((encoding == RAW) & (length == size))
+
+
 def whole_record_crcs(crcs: Ints, lengths: Ints) -> Ints:
-    """The CRC32 of each record with its own CRC field, from that field and the payload's length."""
+    """The CRC32 of each record with its own CRC field, from that field and the bytes after its head."""
     of_fields = joined_crcs(crcs ^ 0xFFFFFFFF, 0xFFFFFFFF, 4)
     return joined_crcs(of_fields, crcs, HEAD_BYTES - 4 + lengths)
 

@@ -13,7 +13,7 @@ from ..._manifest import Manifest, Storage, Tile
 from ..._native import CHECK, Ints, Table, joined_crcs, table
 from ..._tensors.info import TensorInfo
 from ..._tensors.ties import numbered
-from .records import HEAD_BYTES, whole_record_crcs
+from .records import HEAD_BYTES, PACKED_VERSION, is_possible, padding_of, whole_record_crcs
 
 
 def stored_info(described: Any) -> TensorInfo:
@@ -36,41 +36,37 @@ def _info(name: str, dtype: Any, shape: Any, order: Any, device: Any, quantizati
     return TensorInfo(name, dtype, shape, dim_order=order, device=str(device), quantization=quantization)
 
 
-def manifest_of(descriptions: list[Any], at: int) -> tuple[Manifest, Ints]:
+def manifest_of(descriptions: list[Any], at: int, version: int) -> tuple[Manifest, Ints]:
     """Of the tensors whose records begin at `at`; and where each one's begin, and the last one's end."""
-    names, records = (list(map(itemgetter(member), descriptions)) for member in ("names", "records"))
-    numbers = list(chain.from_iterable(records))
-    name_counts, doubled = (np.fromiter(map(len, each), np.int64, len(each)) for each in (names, records))
+    names = list(map(itemgetter("names"), descriptions))
+    name_counts = np.fromiter(map(len, names), np.int64, len(names))
     if set(map(type, names)) - {list} or not name_counts.all():
         raise ValueError("the names that it lists are malformed")
-    are_words = (
-        set(map(type, numbers)) <= {int} and 0 <= min(numbers, default=0) <= max(numbers, default=0) < 1 << 32
-    )
-    if not are_words or not doubled.all() or (doubled % 2).any():
-        raise ValueError("the records that it lists are malformed")
-    lengths, crcs = np.array(numbers, np.int64).reshape(-1, 2).T
-    starts = at + np.append(0, np.cumsum(HEAD_BYTES + lengths))
     # Each tensor has one record of its own, and then its data's.
-    counts = doubled // 2 - 1
+    lengths, crcs, counts = _pairs(descriptions, "records", least=1)
     own = np.cumsum(counts + 1) - counts - 1
     is_data = np.ones(len(lengths), bool)
     is_data[own] = False
     first = own - np.arange(len(own))
 
-    places = np.append(0, np.cumsum(lengths[is_data]))
-    extents = table(
-        EXTENT,
-        len(places) - 1,
-        start=starts[:-1][is_data] + HEAD_BYTES,
-        length=lengths[is_data],
-        place=places[:-1] - np.repeat(places[first], counts),
-    )
+    extents = table(EXTENT, len(lengths) - len(own), length=lengths[is_data], size=lengths[is_data])
+    spans = HEAD_BYTES + lengths
+    if version == PACKED_VERSION:
+        packing, sizes, packed_counts = _pairs(descriptions, "packing", least=0)
+        if (packed_counts != counts).any() or not is_possible(packing, extents["length"], sizes).all():
+            raise ValueError("the packing that it lists is malformed")
+        extents["packing"], extents["size"], spans = packing, sizes, _padded(spans, at, is_data, packing)
+    starts = at + np.append(0, np.cumsum(spans))
+    places = np.append(0, np.cumsum(extents["size"]))
+    extents["start"] = starts[1:][is_data] - extents["length"]
+    extents["place"] = places[:-1] - np.repeat(places[first], counts)
+
     layout, layouts = numbered(map(_layout, descriptions))
     tensors = table(
         TENSOR,
         len(own),
         layout=layout,
-        start=starts[own + 1] + HEAD_BYTES * (counts > 0),
+        start=np.where(counts > 0, np.append(extents["start"], 0)[first], starts[own]),
         first_extent=first,
         extent_count=counts,
         tie=np.arange(len(own)),
@@ -92,15 +88,40 @@ def manifest_of(descriptions: list[Any], at: int) -> tuple[Manifest, Ints]:
         columns.tiles = {
             row: parts[tie] for row, tie in enumerate(columns.tensors["tie"].tolist()) if tie in parts
         }
-    return Manifest(columns, _checks(starts, lengths, crcs, own[counts > 0], is_data)), np.append(
+    return Manifest(columns, _checks(starts, crcs, own[counts > 0], is_data)), np.append(
         starts[own], starts[-1]
     )
 
 
-def _checks(starts: Ints, lengths: Ints, crcs: Ints, own: Ints, is_data: Any) -> Table:
+def _pairs(descriptions: list[Any], member: str, *, least: int) -> tuple[Ints, Ints, Ints]:
+    """Of a member that lists pairs: all the firsts, all the seconds, and each list's count past `least`."""
+    lists = list(map(itemgetter(member), descriptions))
+    numbers, doubled = list(chain.from_iterable(lists)), np.fromiter(map(len, lists), np.int64, len(lists))
+    are_words = (
+        set(map(type, numbers)) <= {int} and 0 <= min(numbers, default=0) <= max(numbers, default=0) < 1 << 32
+    )
+    if not are_words or (doubled < 2 * least).any() or (doubled % 2).any():
+        raise ValueError(f"its lists of {member} are malformed")
+    firsts, seconds = np.array(numbers, np.int64).reshape(-1, 2).T
+    return firsts, seconds, doubled // 2 - least
+
+
+def _padded(spans: Ints, at: int, is_data: Any, packing: Ints) -> Ints:
+    padded, encodings = [], iter(packing.tolist())
+    for span, has_padding in zip(spans.tolist(), is_data.tolist(), strict=True):
+        padded.append(span + (padding_of(at, next(encodings), span - HEAD_BYTES) if has_padding else 0))
+        at += padded[-1]
+    return np.array(padded, np.int64)
+
+
+def _checks(starts: Ints, crcs: Ints, own: Ints, is_data: Any) -> Table:
     """One for each record of data. The first takes in its tensor's own, so that a load reads every byte."""
     checks = table(
-        CHECK, len(crcs), start=starts[:-1], length=np.diff(starts), crc=whole_record_crcs(crcs, lengths)
+        CHECK,
+        len(crcs),
+        start=starts[:-1],
+        length=np.diff(starts),
+        crc=whole_record_crcs(crcs, np.diff(starts) - HEAD_BYTES),
     )
     checks["crc"][own + 1] = joined_crcs(
         checks["crc"][own], checks["crc"][own + 1], checks["length"][own + 1]

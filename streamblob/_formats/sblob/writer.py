@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any, BinaryIO
@@ -10,29 +11,48 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from ..._manifest import Contents, Item
+from ..._native import MAX_PACKED, RAW
 from ..._tensors.tree import DROP
 from ...errors import FormatError
 from ..base import Writer
 from . import values
-from .records import HEAD_BYTES, MAX_PAYLOAD_BYTES, Head, Kind, Preamble
+from .records import (
+    HEAD_BYTES,
+    MAX_PAYLOAD_BYTES,
+    PACKED_VERSION,
+    PLAIN_VERSION,
+    Head,
+    Kind,
+    Preamble,
+    padding_of,
+)
 
 
 class SblobWriter(Writer):
     keeps_ties = True
     keeps_dim_order = True
     appends = True
+    packs = True
 
     def __init__(self, file: BinaryIO, contents: Contents) -> None:
         super().__init__(file, contents)
         self._tensors: list[dict[str, Any]] = []
-        self._at = file.write(Preamble(0, contents.save_id).pack())
+        self._version = PACKED_VERSION if contents.compress else PLAIN_VERSION
+        self._at = file.write(Preamble(0, contents.save_id, self._version).pack())
 
     @classmethod
     def check(cls, contents: Contents) -> None:
         # Each record adds its length and its CRC to the index, with their commas.
         chunk_size = contents.chunk_size or cls.default_chunk_size
         records = sum(-(-item.info.nbytes // chunk_size) for item in contents.items)
-        _limit_index(len(_index(contents, [])) + records * (len(str(chunk_size)) + 12))
+        each = len(str(chunk_size)) + 12
+        if contents.compress:
+            # And its encoding and size.
+            records, each = (
+                records + sum(item.info.nbytes for item in contents.items) // MAX_PACKED,
+                each + 12,
+            )
+        _limit_index(len(_index(contents, [])) + records * each)
 
     @classmethod
     def adapt_metadata(cls, metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,32 +61,41 @@ class SblobWriter(Writer):
         }
 
     def write(self, item: Item, start: int, data: memoryview, crc: int) -> None:
+        self.write_packed(item, start, data, crc, RAW, len(data))
+
+    def write_packed(
+        self, item: Item, start: int, data: memoryview, crc: int, encoding: int, size: int
+    ) -> None:
         if start == 0:
             described = _describe(item)
-            records = self._json_record(Kind.TENSOR, _json(described))
-            self._tensors.append({**described, "records": records})
+            records = self._small_record(Kind.TENSOR, _json(described))
+            self._tensors.append(
+                {**described, "records": records, **({"packing": []} if self.contents.compress else {})}
+            )
         if data:
-            self._tensors[-1]["records"] += self._record(Kind.DATA, data, crc)
+            padding = padding_of(self._at, encoding, len(data)) if self.contents.compress else 0
+            head = Head.of(Kind.DATA, self._at, len(data), crc, padding=padding, packing=(encoding, size))
+            self._tensors[-1]["records"] += self._record(head, data, padding)
+            self._tensors[-1].get("packing", []).extend((encoding, size))
 
     def finish(self) -> None:
         index_at = self._at.to_bytes(8, "little")
-        self._json_record(Kind.INDEX, _index(self.contents, self._tensors))
-        self._record(Kind.END, index_at, crc32(index_at))
+        self._small_record(Kind.INDEX, _index(self.contents, self._tensors))
+        self._small_record(Kind.END, index_at)
         if self.file.seekable():
             # Lets the error for a cut file say how long it was.
             end = self.file.tell()
             self.file.seek(end - self._at)
-            self.file.write(Preamble(self._at, self.contents.save_id).pack())
+            self.file.write(Preamble(self._at, self.contents.save_id, self._version).pack())
             self.file.seek(end)
 
-    def _json_record(self, kind: Kind, text: bytes) -> list[int]:
-        return self._record(kind, text, crc32(text))
+    def _small_record(self, kind: Kind, payload: bytes) -> list[int]:
+        return self._record(Head.of(kind, self._at, len(payload), crc32(payload)), payload)
 
-    def _record(self, kind: Kind, payload: bytes | memoryview, crc: int) -> list[int]:
-        head = Head.of(kind, self._at, len(payload), crc)
-        self.file.write(head.pack())
+    def _record(self, head: Head, payload: bytes | memoryview, padding: int = 0) -> list[int]:
+        self.file.write(head.pack() + bytes(padding))
         self.file.write(payload)
-        self._at += HEAD_BYTES + len(payload)
+        self._at += HEAD_BYTES + padding + len(payload)
         return [head.length, head.crc]
 
 
@@ -94,9 +123,12 @@ def _describe(item: Item) -> dict[str, Any]:
 
 
 def _index(contents: Contents, tensors: list[dict[str, Any]]) -> bytes:
-    index = {"tensors": tensors, "metadata": values.encode_metadata(contents.metadata)}
+    index: dict[str, Any] = {"tensors": tensors, "metadata": values.encode_metadata(contents.metadata)}
     if contents.tree is not DROP:
         index["tree"] = values.encode(contents.tree)
+    if contents.compress:
+        # The records' CRCs stand for their bytes, so a file of other values has another.
+        index["id"] = hashlib.sha256(_json(index)).hexdigest()[:32]
     text = _json(index)
     _limit_index(len(text))
     return text

@@ -78,6 +78,16 @@ class Runtime:
         self._machine.touch()
         return SimpleNamespace(type=int(self._machine.is_pinned(ptr, 1)))
 
+    @_typed
+    def mallocAsync(self, size, stream):
+        self._machine.queue(stream)
+        self._machine.kernel_buffers[address := self._machine.fresh_block(size)] = stream
+        return address
+
+    @_typed
+    def freeAsync(self, ptr, stream):
+        assert self._machine.queue(self._machine.kernel_buffers.pop(ptr)).gpu == self._machine.thread.gpu
+
     def _sides(self, kind, stream):
         gpu = self._machine.thread.gpu
         if self._machine.queue(stream).gpu != gpu:
@@ -109,6 +119,8 @@ def _machine():
 
 
 class Device:
+    compute_capability = "90"
+
     def __init__(self, device=None):
         self.id = _machine().thread.gpu if device is None else device
 
@@ -283,11 +295,34 @@ def ctxGetCurrent():
     return hardware.CONTEXTS + _machine().touch()
 
 
+def moduleLoadData(image):
+    assert image == b"compiled"
+    return hardware.KERNELS + _machine().touch()
+
+
+def moduleGetFunction(module, funcname):
+    assert funcname == "run_jobs"
+    return module
+
+
+def createProgram(src, name, headers, include_names):
+    if not _machine().has_nvrtc:
+        raise RuntimeError("libnvrtc.so.13 was not found")
+
+
 def module(machine):
     """What `import cupy` should give."""
     cupy = ModuleType("cupy")
     classes = (Device, Event, Stream, PinnedMemory, PinnedMemoryPointer, get_current_stream)
     cupy.cuda = SimpleNamespace(runtime=Runtime(machine), **{each.__name__: each for each in classes})
-    cupy.cuda.driver = SimpleNamespace(ctxGetCurrent=ctxGetCurrent)
+    cupy.cuda.driver = SimpleNamespace(
+        **{each.__name__: each for each in (ctxGetCurrent, moduleLoadData, moduleGetFunction)}
+    )
+    cupy.cuda.nvrtc = SimpleNamespace(
+        createProgram=createProgram,
+        compileProgram=lambda prog, options: None,
+        getCUBIN=lambda prog: b"compiled",
+        destroyProgram=lambda prog: None,
+    )
     cupy.machine, cupy.ndarray, cupy.empty = machine, ndarray, empty
     return cupy

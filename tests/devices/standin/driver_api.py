@@ -2,9 +2,13 @@
 
 import ctypes
 import sys
-from ctypes import CFUNCTYPE, POINTER, c_int, c_size_t, c_uint64, c_void_p
+import tempfile
+from ctypes import CFUNCTYPE, POINTER, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
+from functools import cache, partial
+from pathlib import Path
 
 from streamblob._devices import cuda
+from tests.native.compiling import compile_c
 
 from . import machine as hardware
 from .machine import CUDARuntimeError
@@ -100,6 +104,26 @@ def cuEventRecord(machine, event, stream):
 @_function(c_void_p)
 def cuEventSynchronize(machine, event):
     _event(machine, event).synchronize()
+
+
+@cache
+def _kernel():
+    with tempfile.TemporaryDirectory() as folder:
+        compile_c("-shared", Path(__file__).with_name("kernel.c"), "-o", f"{folder}/kernel.so")
+        return ctypes.PyDLL(f"{folder}/kernel.so").run_jobs
+
+
+@_function(c_void_p, *[c_uint] * 7, c_void_p, POINTER(POINTER(c_int64)), c_void_p)
+def cuLaunchKernel(
+    machine, kernel, grid, grid_y, grid_z, block, block_y, block_z, shared, stream, arguments, extra
+):
+    _runtime(machine)
+    if kernel != hardware.KERNELS + machine.thread.gpu:
+        raise CUDARuntimeError(hardware.INVALID_HANDLE)
+    assert (grid_y, grid_z, block_y, block_z, shared, extra) == (1, 1, 1, 1, 0, None)
+    assert grid and 0 < block <= 1024
+    values = [*(arguments[at][0] for at in range(4)), grid * block]
+    machine.launch(partial(_kernel(), *map(c_int64, values)), stream)
 
 
 def _library(real=cuda.driver_library):

@@ -5,10 +5,13 @@ So a missing wait gives wrong bytes every time, not once in a while.
 """
 
 import ctypes
+import mmap
+import os
 import threading
 import weakref
 from bisect import bisect_right, insort
 from collections import defaultdict, deque
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -17,8 +20,8 @@ INVALID_DEVICE, INVALID_HANDLE, ILLEGAL_ADDRESS, REGISTERED, NOT_REGISTERED = 10
 NULL_STREAM, PER_THREAD_STREAM = 0, 2
 FRESH = 0xCD
 CONTEXTS = 0xC000
-# No process can map these addresses, so host code that touches device memory crashes.
-DEVICE_ADDRESSES = 1 << 62
+KERNELS = 0xF000
+_MEMORY_BYTES = 1 << 34
 
 
 class CUDARuntimeError(RuntimeError):
@@ -33,6 +36,35 @@ class OutOfMemoryError(MemoryError):
 
 def host_bytes(address, nbytes):
     return np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), np.uint8)
+
+
+class DeviceMemory:
+    """Two mappings of one memory. Only a kernel can touch that at the device's addresses, so host code crashes."""
+
+    def __init__(self):
+        with os.fdopen(os.memfd_create("standin"), "rb") as file:
+            os.ftruncate(file.fileno(), _MEMORY_BYTES)
+            self.bytes, self._guarded = (
+                np.frombuffer(mmap.mmap(file.fileno(), _MEMORY_BYTES), np.uint8) for _ in range(2)
+            )
+        self.address = self._guarded.ctypes.data
+        self._protect(0)
+
+    def _protect(self, protection):
+        assert not ctypes.CDLL(None).mprotect(
+            ctypes.c_void_p(self.address), ctypes.c_size_t(_MEMORY_BYTES), protection
+        )
+
+    def __contains__(self, address):
+        return 0 <= address - self.address < _MEMORY_BYTES
+
+    @contextmanager
+    def opened(self):
+        self._protect(mmap.PROT_READ | mmap.PROT_WRITE)
+        try:
+            yield
+        finally:
+            self._protect(0)
 
 
 class Queue:
@@ -79,7 +111,8 @@ class Machine:
 
     def __init__(self, gpus=3):
         self.gpu_count = gpus
-        self.has_driver = True
+        self.has_driver = self.has_nvrtc = True
+        self.launches, self.kernel_buffers = 0, {}
         self.capacity = self.pin_limit = 1 << 40
         self.max_pitch = (1 << 31) - 1
         self.refuse_copy = self.break_copy = None
@@ -95,7 +128,8 @@ class Machine:
         self._queues = list(self._null_queues)
         self._handles = {}
         self._starts, self._blocks = [], {}
-        self._next_address = DEVICE_ADDRESSES
+        self.memory = DeviceMemory()
+        self._next_address = self.memory.address
         self._free = defaultdict(list)
 
     def touch(self):
@@ -169,11 +203,30 @@ class Machine:
             shelf = self._free[gpu, nbytes, stream]
             if shelf or not nbytes:
                 return Allocation(self, gpu, nbytes, shelf.pop() if nbytes else 0, shelf)
+            return Allocation(self, gpu, nbytes, self.fresh_block(nbytes), shelf)
+
+    def fresh_block(self, nbytes):
+        with self.lock:
             address = self._next_address
             self._next_address += nbytes + 512 + -nbytes % 512
             insort(self._starts, address)
-            self._blocks[address] = gpu, np.full(nbytes, FRESH, np.uint8)
-            return Allocation(self, gpu, nbytes, address, shelf)
+            self._blocks[address] = self.touch(), self.memory.bytes[address - self.memory.address :][:nbytes]
+            self._blocks[address][1].fill(FRESH)
+            return address
+
+    def launch(self, kernel, stream):
+        """Its work is queued like a copy's. The bytes after each block must stay zero."""
+
+        def run():
+            with self.memory.opened():
+                kernel()
+            for address, (_, block) in self._blocks.items():
+                if self.memory.bytes[address - self.memory.address + len(block) :][:512].any():
+                    self.faults.append("a kernel wrote past the end of a block")
+
+        with self.lock:
+            self.launches += 1
+            self.enqueue(self.queue(stream), run)
 
     def device_bytes(self, address, nbytes, gpu=None):
         start = self._starts[bisect_right(self._starts, address) - 1] if self._starts else None
@@ -201,7 +254,7 @@ class Machine:
 
         def rows(address, pitch, gpu):
             span = pitch * (height - 1) + width
-            if gpu is None and address >= DEVICE_ADDRESSES:
+            if gpu is None and address in self.memory:
                 raise CUDARuntimeError(INVALID_VALUE)
             flat = host_bytes(address, span) if gpu is None else self.device_bytes(address, span, gpu)
             pageable = gpu is None and not self.is_pinned(address, span)

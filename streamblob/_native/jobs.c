@@ -1,0 +1,95 @@
+// Sends a pinned buffer to a GPU as it is, with the jobs that a kernel there is to do on it.
+//
+// The GPU's copy of the buffer has the same layout. Jobs fill the end of it from the front, and the indexes
+// of packed records from the back. All goes in order on one stream, so the GPU's copy needs no guard.
+#include "internal.h"
+
+#define THREADS_IN_BLOCK 64
+
+static u8 *buffer_of(const State *state, i64 turn) { return state->worker->pinned[turn]; }
+static Job *jobs_of(const State *state, i64 turn) { return (Job *)(buffer_of(state, turn) + state->worker->buffer_size); }
+
+u8 *on_gpu(const State *state, const u8 *pinned) {
+    return state->worker->gpus[state->jobs.gpu]->buffer + (pinned - buffer_of(state, state->turn));
+}
+
+static i64 send(State *state, const void *from, const void *to) {
+    i64 length = (const u8 *)to - (const u8 *)from;
+    if (length > 0) CUDA(state, copy_to_gpu((u64)on_gpu(state, from), from, length, state->worker->gpus[state->jobs.gpu]->stream));
+    return OK;
+}
+
+void begin_jobs(State *state, i64 gpu, const u8 *from, const u8 *to) {
+    u8 *end = (u8 *)jobs_of(state, state->turn) + state->worker->jobs_size;
+    state->jobs = (Jobs){.gpu = gpu, .unsent = from, .unsent_end = to, .indexes = end, .sent_indexes = end};
+}
+
+i64 launch_jobs(State *state) {
+    Jobs *jobs = &state->jobs;
+    const Gpu *gpu = state->worker->gpus[jobs->gpu];
+    Job *first = jobs_of(state, state->turn) + jobs->launched;
+    i64 count = jobs->count - jobs->launched;
+    if (!count) return OK;
+    TRY(begin_copy(state, jobs->gpu));
+    TRY(send(state, jobs->unsent, jobs->unsent_end));
+    TRY(send(state, first, first + count));
+    TRY(send(state, jobs->indexes, jobs->sent_indexes));
+    u8 *sent = on_gpu(state, (u8 *)first);
+    for (i64 step = 0; step < STEPS; step++) {
+        void *arguments[] = {&sent, &count, &step, jobs->threads + step};
+        u32 blocks = (u32)((jobs->threads[step] + THREADS_IN_BLOCK - 1) / THREADS_IN_BLOCK);
+        if (blocks) CUDA(state, launch(gpu->kernel, blocks, 1, 1, THREADS_IN_BLOCK, 1, 1, 0, gpu->stream, arguments, NULL));
+        jobs->threads[step] = 0;
+    }
+    if (jobs->may_lose) {
+        CUDA(state, copy_to_host(first, (u64)sent, count * sizeof(Job), gpu->stream));
+        state->jobs_to_tally[state->turn] = jobs->count;
+    }
+    jobs->unsent = jobs->unsent_end, jobs->sent_indexes = jobs->indexes;
+    jobs->launched = jobs->count, jobs->unpacked = 0, state->unpacked_start = -1;
+    return OK;
+}
+
+// Once a buffer's jobs have come back, they say what their casts lost.
+void tally_jobs(State *state, i64 turn) {
+    for (const Job *job = jobs_of(state, turn); state->jobs_to_tally[turn]; job++, state->jobs_to_tally[turn]--)
+        if (job->is_move) add_losses(state, job->move.target, job->move.losses);
+}
+
+static i64 add_job(State *state, i64 index_bytes, int step, i64 threads, Job **job) {
+    Jobs *jobs = &state->jobs;
+    if ((u8 *)(jobs_of(state, state->turn) + jobs->count + 1) > jobs->indexes - index_bytes) {
+        TRY(launch_jobs(state));
+        TRY(drain(state));
+        begin_jobs(state, jobs->gpu, NULL, NULL);
+    }
+    *job = jobs_of(state, state->turn) + jobs->count++;
+    memcpy((*job)->first_thread, jobs->threads, sizeof jobs->threads);
+    (*job)->is_move = step == MOVING;
+    jobs->threads[step] += threads, jobs->indexes -= index_bytes;
+    return OK;
+}
+
+i64 move_by_kernel(State *state, const Box *box, i64 target) {
+    Job *job;
+    TRY(add_job(state, 0, MOVING, box->rows * threads_in_row(box), &job));
+    job->move.box = *box, job->move.losses = (Losses){0, 0}, job->move.target = target;
+    state->jobs.may_lose |= CAST_TO(box->operation) && CAST_TO(box->operation) < FLOAT64;
+    return OK;
+}
+
+// With no `*target`, it unpacks to the GPU's workspace, and says where.
+i64 unpack_by_kernel(State *state, const u8 *payload, const Packed *packed, u8 **target) {
+    i64 threads = (packed->values + UNPACKED_BY_THREAD - 1) / UNPACKED_BY_THREAD;
+    if (!*target && state->jobs.unpacked + MAX_PACKED > GPU_WORKSPACE) TRY(launch_jobs(state));
+    Job *job;
+    TRY(add_job(state, (threads - 1) * packed->tiers * sizeof(u32), UNPACKING, threads, &job));
+    if (!*target) {
+        *target = on_gpu(state, (u8 *)jobs_of(state, state->turn)) + state->worker->jobs_size + state->jobs.unpacked;
+        state->jobs.unpacked += MAX_PACKED;
+    }
+    index_blocks(payload, packed, (u32 *)state->jobs.indexes);
+    job->unpack.payload = on_gpu(state, payload), job->unpack.index = (const u32 *)on_gpu(state, state->jobs.indexes);
+    job->unpack.target = *target, job->unpack.packed = *packed;
+    return OK;
+}

@@ -1,0 +1,157 @@
+// One tier of the code, for each instruction set.
+//
+// Codes come 64 at a time, as one word for each of their bits. The code with all bits set is an escape.
+// Both directions may touch 64 bytes past the symbols that they are given.
+#include "internal.h"
+
+static void expand_plainly(const u8 *codes, int bits, i64 count, const u8 *table, const u8 *escaped, u8 *symbols) {
+    for (i64 at = 0; at < count; at++) {
+        u32 code = 0;
+        for (int bit = 0; bit < bits; bit++) code |= (u32)(codes[(at / 64 * bits + bit) * 8 + at % 64 / 8] >> at % 8 & 1) << bit;
+        symbols[at] = code == (1u << bits) - 1 ? *escaped++ : table[code];
+    }
+}
+
+static i64 split_plainly(const u8 *symbols, int bits, i64 count, const u8 *code_of, u8 *codes, u8 *escaped) {
+    i64 escapes = 0;
+    memset(codes, 0, (count + 63) / 64 * bits * 8);
+    for (i64 at = 0; at < count; at++) {
+        u32 code = code_of[symbols[at]];
+        for (int bit = 0; bit < bits; bit++) codes[(at / 64 * bits + bit) * 8 + at % 64 / 8] |= (u8)((code >> bit & 1) << at % 8);
+        if (code == (1u << bits) - 1) escaped[escapes++] = symbols[at];
+    }
+    return escapes;
+}
+
+#ifdef FOR_VECTORS
+typedef u8 Bytes __attribute__((vector_size(16), aligned(1), may_alias));
+typedef u16 Halves __attribute__((vector_size(16)));
+typedef u64 Words __attribute__((vector_size(16)));
+
+#define EACH_BIT ((Bytes){1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128})
+// An index of 128 or more gives zero.
+#if defined(__x86_64__)
+#define SHUFFLE(bytes, index) ((Bytes)_mm_shuffle_epi8((__m128i)(bytes), (__m128i)(index)))
+#define MASK_OF(flags) ((u32)_mm_movemask_epi8((__m128i)(flags)))
+#else
+#define SHUFFLE(bytes, index) ((Bytes)vqtbl1q_u8((uint8x16_t)(bytes), (uint8x16_t)(index)))
+INLINE u32 MASK_OF(Bytes flags) { return vaddv_u8(vget_low_u8(flags & EACH_BIT)) | (u32)vaddv_u8(vget_high_u8(flags & EACH_BIT)) << 8; }
+#endif
+
+// By a mask of 8 bits: shuffles that spread bytes out to its places, and that gather them from there.
+static u64 spread[256], gather[256];
+
+__attribute__((constructor)) static void tabulate(void) {
+    for (int mask = 0; mask < 256; mask++)
+        for (u64 place = 0, taken = 0; place < 8; place++) {
+            spread[mask] |= (mask >> place & 1 ? taken : 128) << 8 * place;
+            if (mask >> place & 1) gather[mask] |= place << 8 * taken++;
+        }
+}
+
+FOR_VECTORS INLINE void expand_by_vectors(const u8 *codes, int bits, i64 count, const u8 *table, const u8 *escaped, u8 *symbols) {
+    const Bytes halves = {0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1};
+    for (i64 group = 0; group < count; group += 64, codes += 8 * bits)
+        for (int quarter = 0; quarter < 4; quarter++) {
+            Bytes code = {0}, found = {0};
+            u32 escapes = 0xFFFF;
+            for (int bit = 0; bit < bits; bit++) {
+                u16 plane = *(const any_u16 *)(codes + 8 * bit + 2 * quarter);
+                code |= (Bytes)((SHUFFLE((Halves){plane}, halves) & EACH_BIT) == EACH_BIT) & (u8)(1 << bit);
+                escapes &= plane;
+            }
+            if (bits <= 4) found = SHUFFLE(*(const Bytes *)table, code);
+            else
+                for (u8 part = 0; part < 1 << bits; part += 16)
+                    found |= SHUFFLE(*(const Bytes *)(table + part), code & 15) & (Bytes)((code & 48) == part);
+            Words order = {spread[escapes & 255], spread[escapes >> 8] + 0x0101010101010101 * __builtin_popcount(escapes & 255)};
+            *(Bytes *)(symbols + group + 16 * quarter) = found | SHUFFLE(*(const Bytes *)escaped, order);
+            escaped += __builtin_popcount(escapes);
+        }
+}
+
+FOR_VECTORS INLINE i64 split_by_vectors(const u8 *symbols, int bits, i64 count, const u8 *code_of, u8 *codes, u8 *escaped) {
+    u8 *next = escaped, looked_up[512];
+    for (i64 at = 0; at < count; at += 16) {
+        // Far enough ahead that the single stores have landed before they are loaded together.
+        if (at % 512 == 0)
+            for (i64 i = 0; i < MIN(512, count - at); i++) looked_up[i] = code_of[symbols[at + i]];
+        Bytes code = *(const Bytes *)(looked_up + at % 512);
+        u32 escapes = 0xFFFF;
+        for (int bit = 0; bit < bits; bit++) {
+            u32 plane = MASK_OF((Bytes)((code & (u8)(1 << bit)) == (u8)(1 << bit)));
+            *(any_u16 *)(codes + (at / 64 * bits + bit) * 8 + at % 64 / 8) = (u16)plane;
+            escapes &= plane;
+        }
+        Words order = {gather[escapes & 255], gather[escapes >> 8] + 0x0808080808080808};
+        Words taken = (Words)SHUFFLE(*(const Bytes *)(symbols + at), order);
+        *(any_u64 *)next = taken[0];
+        *(any_u64 *)(next + __builtin_popcount(escapes & 255)) = taken[1];
+        next += __builtin_popcount(escapes);
+    }
+    return next - escaped;
+}
+#endif
+
+#ifdef FOR_WIDE_VECTORS
+FOR_WIDE_VECTORS INLINE void expand_by_wide_vectors(const u8 *codes, int bits, i64 count, const u8 *table, const u8 *escaped, u8 *symbols) {
+    __m512i entries = _mm512_loadu_si512(table);
+    for (i64 group = 0; group < count; group += 64, codes += 8 * bits) {
+        __m512i code = _mm512_setzero_si512();
+        u64 escapes = ~0ull;
+        for (int bit = 0; bit < bits; bit++) {
+            u64 plane = ((const any_u64 *)codes)[bit];
+            code = _mm512_mask_add_epi8(code, plane, code, _mm512_set1_epi8((char)(1 << bit)));
+            escapes &= plane;
+        }
+        __m512i found = _mm512_permutexvar_epi8(code, entries);
+        _mm512_storeu_si512(symbols + group, _mm512_mask_expand_epi8(found, escapes, _mm512_loadu_si512(escaped)));
+        escaped += __builtin_popcountll(escapes);
+    }
+}
+
+FOR_WIDE_VECTORS INLINE i64 split_by_wide_vectors(const u8 *symbols, int bits, i64 count, const u8 *code_of, u8 *codes, u8 *escaped) {
+    __m512i table[4];
+    for (int i = 0; i < 4; i++) table[i] = _mm512_loadu_si512(code_of + 64 * i);
+    u8 *next = escaped;
+    for (i64 group = 0; group < count; group += 64, codes += 8 * bits) {
+        __m512i given = _mm512_loadu_si512(symbols + group);
+        __m512i code = _mm512_mask_blend_epi8(_mm512_movepi8_mask(given), _mm512_permutex2var_epi8(table[0], given, table[1]),
+                                              _mm512_permutex2var_epi8(table[2], given, table[3]));
+        u64 escapes = ~0ull;
+        for (int bit = 0; bit < bits; bit++)
+            escapes &= ((any_u64 *)codes)[bit] = _mm512_test_epi8_mask(code, _mm512_set1_epi8((char)(1 << bit)));
+        _mm512_storeu_si512(next, _mm512_maskz_compress_epi8(escapes, given));
+        next += __builtin_popcountll(escapes);
+    }
+    return next - escaped;
+}
+#endif
+
+// Two bits are by far the commonest, and get loops of their own.
+#define VARIANTS(FOR, name) \
+    FOR static void expand_##name(const u8 *codes, int bits, i64 count, const u8 *table, const u8 *escaped, u8 *symbols) { \
+        if (bits == 2) expand_by_##name(codes, 2, count, table, escaped, symbols); \
+        else expand_by_##name(codes, bits, count, table, escaped, symbols); \
+    } \
+    FOR static i64 split_##name(const u8 *symbols, int bits, i64 count, const u8 *code_of, u8 *codes, u8 *escaped) { \
+        return bits == 2 ? split_by_##name(symbols, 2, count, code_of, codes, escaped) \
+                         : split_by_##name(symbols, bits, count, code_of, codes, escaped); \
+    }
+#ifdef FOR_VECTORS
+VARIANTS(FOR_VECTORS, vectors)
+#endif
+#ifdef FOR_WIDE_VECTORS
+VARIANTS(FOR_WIDE_VECTORS, wide_vectors)
+#endif
+
+void expand_tier(const u8 *codes, int bits, i64 count, const u8 table[64], const u8 *escaped, u8 *symbols) {
+    BEST(expand_plainly, expand_vectors, expand_wide_vectors)(codes, bits, count, table, escaped, symbols);
+}
+
+// Vectors take the whole groups, and plain code the last.
+i64 split_tier(const u8 *symbols, int bits, i64 count, const u8 code_of[256], u8 *codes, u8 *escaped) {
+    i64 whole = count / 64 * 64;
+    i64 escapes = BEST(split_plainly, split_vectors, split_wide_vectors)(symbols, bits, whole, code_of, codes, escaped);
+    return escapes + split_plainly(symbols + whole, bits, count - whole, code_of, codes + whole / 8 * bits, escaped + escapes);
+}

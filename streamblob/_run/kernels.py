@@ -1,0 +1,123 @@
+"""A process tries the kernel on each GPU against the CPU before it trusts it."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from .. import _native
+from .._catalog import Shard, Sources
+from .._devices import cuda
+from .._devices.allocate import allocate
+from .._devices.caller import Caller
+from .._devices.placement import Place
+from .._devices.transfers import Transfers
+from .._io.memory import MemoryFile
+from .._manifest import Encoding, Extent, Manifest
+from .._meter import Meter
+from .._plan.gathering import packing_move
+from .._plan.moves import Row, moves_of, operation_of, plain
+from .._plan.program import NO_CHECKS, Program
+from .._tensors.info import TensorInfo
+from .._tensors.memory import Span, memory_of
+from .._tensors.strided import Copy, Dim
+from .._tuning import Sizes
+from .execution import Execution, targets_of
+
+_ROWS, _COLUMNS = 100, 40
+# For each record of the sample, and for each result.
+_ROOM = 1 << 15
+
+# By GPU, the kernel or None.
+TRIED: dict[int, int | None] = {}
+_trying = threading.Lock()
+
+
+def trusted_kernels(gpus: Iterable[int]) -> dict[int, int]:
+    gpus = list(gpus)
+    for gpu in gpus:
+        with _trying:
+            if gpu not in TRIED:
+                cuda.require_gpu(gpu)
+                TRIED[gpu] = None
+                TRIED[gpu] = _tried(gpu)
+    return {gpu: kernel for gpu in gpus if (kernel := TRIED[gpu])}
+
+
+def _tried(gpu: int) -> int | None:
+    try:
+        with Sizes.of(None, gpu=True).transfers(Caller()) as transfers:
+            transfers.wait_for_caller([gpu])
+            transfers.kernels[gpu] = kernel = cuda.load_kernel(gpu)
+            if _agrees_with_the_cpu(transfers, gpu):
+                return kernel
+        reason = "its results differ from the CPU's"
+    except Exception as error:  # CuPy has several for a library that is missing or refuses.
+        reason = f"{type(error).__name__}: {error}"
+    warnings.warn(
+        f"streamblob's kernel cannot be used on cuda:{gpu} ({reason}), so the CPU unpacks and casts, which is"
+        ' slower. It needs NVRTC, which "streamblob[cuda12]" and "streamblob[cuda13]" install.',
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return None
+
+
+def _run(transfers: Transfers, moves: list[Row], sources: Sources, target: Span) -> Execution:
+    table = np.array(moves, _native.MOVE)
+    program = Program.of(table, NO_CHECKS, NO_CHECKS, sources.bases, _native.MAX_PACKED, _ROOM)
+    execution = Execution(program, sources, targets_of([target]), transfers, stop=ctypes.c_int64())
+    with Meter().clock() as clock, transfers.staging() as staging:
+        execution.perform(staging, clock)
+    return execution
+
+
+def _sample(transfers: Transfers) -> tuple[Any, list[Row]]:
+    """Records of each kind, and moves that unpack, cast and transpose them."""
+    # Exponents of every rarity, so that all tiers and the escapes are used.
+    wide = (np.tan(np.arange(_ROWS * _COLUMNS)) ** 3).astype(np.float32)
+    kinds: list[Any] = [
+        wide,
+        wide.view(np.uint16)[1::2].copy(),
+        wide.view(np.uint8)[3::4].copy(),
+        np.full_like(wide, 1.5),
+    ]
+    raw, stored = np.zeros((2, len(kinds) + 1, _ROOM), np.uint8)
+    packing = []
+    for number, values in enumerate(kinds):
+        raw[number, : values.nbytes] = values.view(np.uint8)
+        packing.append(packing_move(number * _ROOM, values.nbytes, values.itemsize, 0, number * _ROOM))
+    outcomes = _run(transfers, packing, Sources(spans=[memory_of(raw).span]), memory_of(stored).span).outcomes
+    stored[-1] = raw[0]
+    records = [
+        Extent(number * _ROOM, length, 0, Encoding(None, values.nbytes, None, encoding))
+        for number, (values, (encoding, length, _)) in enumerate(zip(kinds, outcomes.tolist(), strict=True))
+    ]
+    wishes = [(plain(0, 0, record.size), 1, 0, record) for record in records]
+    for record in (records[0], Extent(len(kinds) * _ROOM, wide.nbytes)):
+        for dtype, width in (("float16", 2), ("bfloat16", 2), ("float64", 8)):
+            transposed = Copy(0, 0, (Dim(_ROWS, 4 * _COLUMNS, width), Dim(_COLUMNS, 4, _ROWS * width)))
+            wishes.append((transposed, 4, operation_of("float32", dtype), record))
+    moves = [
+        move
+        for number, (copy, width, operation, record) in enumerate(wishes)
+        for move in moves_of(copy._replace(target=number * _ROOM), width, operation, 0, [record], 0)
+    ]
+    return stored.reshape(-1), moves
+
+
+def _agrees_with_the_cpu(transfers: Transfers, gpu: int) -> bool:
+    stored, moves = _sample(transfers)
+    sources = Sources([Shard(MemoryFile(stored.data, "<sample>"), Manifest([]))])
+    expected, found = (np.zeros(len(moves) * _ROOM, np.uint8) for _ in range(2))
+    on_gpu = allocate(TensorInfo("sample", "uint8", found.shape), Place("cupy", gpu), transfers.caller)
+    transfers.wait_for_caller([gpu])
+    transfers.copy_whole(gpu, on_gpu, memory_of(found), len(found))
+    by_cpu, by_kernel = (_run(transfers, moves, sources, each.span) for each in (memory_of(expected), on_gpu))
+    transfers.copy_whole(gpu, memory_of(found), on_gpu, len(found))
+    return np.array_equal(found, expected) and by_kernel.losses.tolist() == by_cpu.losses.tolist()
