@@ -1,4 +1,4 @@
-"""The checksum table: block CRC32s for a file whose format has none. docs/checksum-table.md specifies it."""
+"""The checksum table: block CRC32s for a file whose format has none. docs/specification.md specifies it."""
 
 from __future__ import annotations
 

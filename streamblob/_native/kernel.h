@@ -2,7 +2,7 @@
 #pragma once
 #include "elements.h"
 
-// How a record's bytes are stored; docs/sblob.md specifies each.
+// How a record's bytes are stored; docs/specification.md specifies each.
 enum { RAW, TIERED, REPEATED };
 #define MAX_TIERS 4
 // One thread unpacks this many values, or moves this many elements.

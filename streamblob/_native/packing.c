@@ -1,4 +1,4 @@
-// Packs and unpacks one record, as docs/sblob.md specifies.
+// Packs and unpacks one record, as docs/specification.md specifies.
 #include "internal.h"
 
 #define HEADER 24

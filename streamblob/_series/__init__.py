@@ -1,1 +1,1 @@
-"""Numbered checkpoints: commit, retention and resume. docs/training.md specifies what is stored."""
+"""Numbered checkpoints: commit, retention and resume. docs/specification.md specifies what is stored."""

@@ -1,4 +1,4 @@
-"""Serializers for the types that training states commonly hold. docs/sblob.md lists their names.
+"""Serializers for the types that training states commonly hold. docs/specification.md lists their names.
 
 Nothing here imports a module or calls a function that a file names.
 """

@@ -1,4 +1,4 @@
-"""Readers that follow docs/sblob.md and docs/checksum-table.md, and share nothing with streamblob."""
+"""Readers that follow docs/specification.md, and share nothing with streamblob."""
 
 import json
 import struct

@@ -1,4 +1,4 @@
-"""`.sblob`, streamblob's own format of checksummed records. docs/sblob.md specifies it."""
+"""`.sblob`, streamblob's own format of checksummed records. docs/specification.md specifies it."""
 
 from ..base import Format
 from .forward import pieces, segments
