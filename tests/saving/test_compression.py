@@ -77,7 +77,8 @@ def test_noise_is_stored_raw_and_aligned_and_zeros_take_next_to_nothing():
     assert len(file) < 1.002 * noise.nbytes
     assert [file.index(noise.tobytes()[at : at + 4 * MIB]) % 4096 for at in (0, 4 * MIB)] == [0, 0]
     zeros = np.zeros(4 * MIB, np.float32)
-    assert len(file := compressed({"x": zeros})) < 0.002 * zeros.nbytes
+    file = compressed({"x": zeros})
+    assert len(file) < 0.002 * zeros.nbytes
     assert_same(sb.sync.load(file), {"x": zeros})
 
 

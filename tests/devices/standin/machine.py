@@ -39,7 +39,7 @@ def host_bytes(address, nbytes):
 
 
 class DeviceMemory:
-    """Two mappings of one memory. Only a kernel can touch that at the device's addresses, so host code crashes."""
+    """Two mappings of one memory. Only a kernel can touch it at the device's addresses: host code crashes."""
 
     def __init__(self):
         with os.fdopen(os.memfd_create("standin"), "rb") as file:
