@@ -26,6 +26,7 @@ from .._forks import Owner
 from .._gil import HURRY_SECONDS, shortened_switch_interval
 from .._meter import Meter
 from .._workers import first_error
+from ..errors import StreamBlobError
 
 T = TypeVar("T")
 Progress = Callable[[int, int], object]
@@ -77,7 +78,12 @@ class Call(Generic[T]):
         self._thread = threading.Thread(
             target=context.run, args=(self._run, work), name="streamblob", daemon=True
         )
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            raise StreamBlobError(
+                f"a call needs one thread, and the process may start none: {error}"
+            ) from error
 
     def _run(self, work: Callable[[Call[T]], Awaitable[T]]) -> None:
         hurry = ExitStack()
