@@ -7,11 +7,11 @@
 #define RUN (16 << 20)
 
 typedef struct { int descriptor; u8 *target; i64 size, piece, next; u32 crcs; } File;
-typedef struct { File *files; int count; } Job;
+typedef struct { File *files; int count; } Work;
 
 static void *work(void *argument) {
-    Job *job = argument;
-    for (File *file = job->files; file < job->files + job->count; file++)
+    Work *all = argument;
+    for (File *file = all->files; file < all->files + all->count; file++)
         for (i64 start; (start = __atomic_fetch_add(&file->next, RUN, __ATOMIC_RELAXED)) < file->size;)
             for (i64 at = start; at < MIN(start + RUN, file->size); at += file->piece) {
                 i64 length = pread(file->descriptor, file->target + at, file->piece, at);
@@ -23,8 +23,8 @@ static void *work(void *argument) {
 EXPORT void read_and_sum(int count, const int *descriptors, u8 **targets, const i64 *sizes, i64 piece, int threads) {
     File files[count];
     pthread_t ids[threads];
-    Job job = {files, count};
+    Work all = {files, count};
     for (int i = 0; i < count; i++) files[i] = (File){descriptors[i], targets[i], sizes[i], piece, 0, 0};
-    for (int i = 0; i < threads; i++) pthread_create(ids + i, NULL, work, &job);
+    for (int i = 0; i < threads; i++) pthread_create(ids + i, NULL, work, &all);
     for (int i = 0; i < threads; i++) pthread_join(ids[i], NULL);
 }

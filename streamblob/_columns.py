@@ -104,6 +104,17 @@ class Columns(Sequence[Entry]):
     def is_packed(self) -> bool:
         return bool(self.extents["packing"].any())
 
+    @property
+    def stored_share(self) -> float:
+        storages = {tile.storage for tiles in self.tiles.values() for tile in tiles}
+        dense = self.tensors[np.unique(self.tensors["tie"], return_index=True)[1]]
+        extents = self.extents[ranges(dense["first_extent"], dense["extent_count"])]
+        others = [extent for storage in storages for extent in storage.extents]
+        size = int(extents["size"].sum()) + sum(extent.size for extent in others)
+        return (
+            (int(extents["length"].sum()) + sum(extent.length for extent in others)) / size if size else 1.0
+        )
+
     def files_of(self, rows: Ints) -> set[int]:
         files = set(np.flatnonzero(np.bincount(self.tensors["file"][rows])).tolist())
         tiled = self.tiles.keys() & rows.tolist() if self.tiles else ()

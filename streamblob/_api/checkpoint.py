@@ -141,6 +141,11 @@ class _Checkpoint(Resource):
     def extras(self) -> dict[str, Any]:
         return extras_of(self._require_open().catalog.tree, {})
 
+    @cached_property
+    def compression_ratio(self) -> float:
+        """The bytes that its tensors take in their files, over those that they take in memory."""
+        return self._require_open().catalog.columns.stored_share
+
     def _require_open(self) -> Opened:
         if self._opened is None:
             raise RuntimeError("the checkpoint is not open; use it inside its `with` block")

@@ -100,6 +100,7 @@ def _document(
             for key in ("format", "files", "unverified", "unreadable", "passed_over")
         },
         "nbytes": sum(info.nbytes for info in tensors),
+        "compression_ratio": opened.compression_ratio,
         "metadata": opened.metadata,
         "extras": extras,
         "tensors": described,
@@ -195,6 +196,8 @@ def _print_totals(
     elements = counted(sum(info.numel for info in tensors), "element")
     size = size_text(sum(info.nbytes for info in tensors))
     say(f"{opened.format}, {files}: {counted(len(tensors), 'tensor')}, {elements}, {size}")
+    if opened.compression_ratio < 1:
+        say(f"Compressed to {opened.compression_ratio:.1%}")
     if verify == "off":
         say("Checksums: not looked at")
     elif any(name.lower().startswith("hf://") for name in opened.unverified) and not has_read:

@@ -89,6 +89,17 @@ def test_a_name_on_the_hub(hub_model, source, options, tmp_path_factory, monkeyp
     assert model.name_or_path == "google-t5/t5-small" or "local_files_only" in options
 
 
+@pytest.mark.hub
+def test_a_published_model_compressed_gives_equal_logits(hub_model, tmp_path):
+    folder = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    sb.sync.convert(folder, tmp_path, compress=True)
+    stored = sum(file.stat().st_size for file in tmp_path.iterdir())
+    assert stored < 0.685 * (folder / "model.safetensors").stat().st_size
+    actual = from_pretrained(hf.AutoModelForCausalLM, tmp_path)
+    with torch.no_grad():
+        assert torch.equal(actual(TOKENS).logits, hf.LlamaForCausalLM.from_pretrained(folder)(TOKENS).logits)
+
+
 @pytest.mark.parametrize("name", ["model.sblob", "pytorch_model.bin", "weights.npz", ""])
 def test_every_format_gives_the_same_model(folder, name):
     expected = hf.LlamaForCausalLM.from_pretrained(folder)

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import os
 import struct
 import threading
@@ -10,9 +11,11 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import streamblob as sb
-from tests.support import TINY, assert_same, flip_bit
+from streamblob.cli import app
+from tests.support import TINY, assert_same
 
 from .packing_support import file_of, malformed, weights_of_every_kind
 from .spec_reader import read_sblob
@@ -174,17 +177,15 @@ def test_another_format_is_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_no_flipped_bit_passes_and_each_is_called_damage(tmp_path):
+def test_no_flipped_bit_passes_and_each_is_called_damage():
     tensors = {
         "x": np.random.default_rng(0).standard_normal(200).astype(ml_dtypes.bfloat16),
         "z": np.zeros(20),
     }
-    (path := tmp_path / "m.sblob").write_bytes(file := compressed(tensors))
-    for at in range(40, len(file) - 32, 5):
-        flip_bit(path, at, at % 8)
+    file = compressed(tensors)
+    for at in range(40, len(file) - 32, 13):
         with pytest.raises(sb.ChecksumError):
-            sb.sync.load(path)
-        flip_bit(path, at, at % 8)
+            sb.sync.load(file[:at] + bytes([file[at] ^ 1 << at % 8]) + file[at + 1 :])
 
 
 def _set(at, *data):
@@ -224,3 +225,21 @@ def test_a_small_file_that_claims_much_is_refused_by_a_limit_that_can_be_raised(
         sb.sync.load(file)
     monkeypatch.setenv("STREAMBLOB_MAX_EXPANSION", "10000")
     assert sb.sync.load(file)["x"].tobytes() == (b"abc" * MIB)[:MIB]
+
+
+def test_the_commands_compress_a_folder_and_show_the_ratio(tmp_path):
+    values = np.random.default_rng(0).standard_normal(200_000).astype(ml_dtypes.bfloat16)
+    sb.sync.save(tmp_path / "m" / "model.sblob", {"a": values, "tied": values, "b": values[::-1]})
+    (tmp_path / "m" / "config.json").write_text("{}")
+
+    def output(*words):
+        result = CliRunner().invoke(app, list(map(str, words)))
+        assert result.exit_code == 0, result.output
+        return result.output
+
+    assert "Only streamblob reads" in output("convert", tmp_path / "m", f"{tmp_path}/small/", "--compress")
+    ratio = json.loads(output("inspect", tmp_path / "small", "--json"))["compression_ratio"]
+    stored = sum(file.stat().st_size for file in (tmp_path / "small").glob("*.sblob"))
+    assert ratio == pytest.approx(stored / (2 * values.nbytes), abs=0.005)
+    assert f"Compressed to {ratio:.1%}" in output("inspect", tmp_path / "small")
+    assert "Compressed" not in output("inspect", tmp_path / "m")

@@ -24,9 +24,9 @@ TUNING = sb.Tuning(workers=3, buffer_size=100_000)
 
 
 @functools.cache
-def saved(format):
+def saved(format, compress=False):
     buffer = io.BytesIO()
-    sb.sync.save(buffer, TENSORS, format=format, chunk_size=32_768, metadata={"step": "7"})
+    sb.sync.save(buffer, TENSORS, format=format, chunk_size=32_768, compress=compress, metadata={"step": "7"})
     return buffer.getvalue()
 
 
@@ -165,9 +165,9 @@ def call(request, kind):
     return call
 
 
-@pytest.mark.parametrize("format", ["sblob", "safetensors"])
-def test_load(call, format):
-    weights = call(sb.load, saved(format), tuning=TUNING)
+@pytest.mark.parametrize(("format", "compress"), [("sblob", False), ("sblob", True), ("safetensors", False)])
+def test_load(call, format, compress):
+    weights = call(sb.load, saved(format, compress), tuning=TUNING)
     assert_same(weights, TENSORS)
     assert weights.report.verified
     assert weights.metadata == {"step": "7"}
