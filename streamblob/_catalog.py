@@ -20,7 +20,7 @@ from ._tensors.info import TensorInfo, renamed
 from ._tensors.memory import Span
 from ._tensors.part import positions_in
 from ._tensors.ties import tied
-from ._tensors.tree import DROP, Ref, map_leaves
+from ._tensors.tree import DROP, Ref, tensor_names
 from .errors import ChecksumError, FormatError, checksum_failure, some_of
 
 _SAMPLED_FILES = 4
@@ -206,12 +206,6 @@ class Catalog:
             return [] if self.sources.verify else [self.name]
         shards = self.shards if numbers is None else [self.shards[number] for number in sorted(numbers)]
         return [shard.file.name for shard in shards if not (shard.manifest.checked and self.sources.verify)]
-
-
-def tensor_names(tree: Any) -> dict[str, None]:
-    names: dict[str, None] = {}
-    map_leaves(tree, lambda _, leaf: names.setdefault(leaf.name) if isinstance(leaf, Ref) else None)
-    return names
 
 
 def _are_parts_of_one(first: Entry, second: Entry) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, Literal
 
-from .._catalog import Catalog, tensor_names
+from .._catalog import Catalog
 from .._devices.caller import Caller
 from .._devices.placement import DeviceOption, Placement
 from .._io.cache import CacheOption
@@ -18,7 +18,7 @@ from .._plan.wanted import Select, read_cast, read_select, wanted_from
 from .._report import Report
 from .._run.mapped import map_outputs
 from .._run.reading import Filled, Reading
-from .._tensors.tree import DROP
+from .._tensors.tree import DROP, tensor_names
 from .._tuning import Tuning
 from .._workers import first_error, in_worker
 from ..errors import FormatError, StreamBlobError, some_of

@@ -14,7 +14,7 @@ from .._tensors.info import TensorInfo, renamed
 from .._tensors.memory import framework_of
 from .._tensors.serializers import rebuilt
 from .._tensors.ties import numbered
-from .._tensors.tree import Ref, map_leaves
+from .._tensors.tree import map_refs
 from .._tuning import Tuning
 from ..errors import FormatError, some_of
 from .in_memory import InMemory
@@ -64,7 +64,7 @@ async def host_copy(origin: InMemory, tuning: Tuning | None) -> Any:
 
     try:
         await origin.use(use, meter)
-        return map_leaves(taken.tree, lambda _, leaf: copies[leaf.name] if isinstance(leaf, Ref) else leaf)
+        return map_refs(taken.tree, lambda ref: copies[ref.name])
     finally:
         # A cycle through these closures must not keep a whole model until the next collection.
         copies.clear()

@@ -14,7 +14,7 @@ from .._tensors.dtypes import dtype_name, numpy_dtype
 from .._tensors.handles import is_tensor
 from .._tensors.memory import framework_of
 from .._tensors.serializers import rebuilt
-from .._tensors.tree import DROP, NUMPY_ARRAY, Placeholder, Ref, UniqueNames, map_leaves
+from .._tensors.tree import ATOMS, DROP, NUMPY_ARRAY, Placeholder, Ref, UniqueNames, map_leaves, map_refs
 
 
 class Weights(dict[str, Any]):
@@ -55,7 +55,7 @@ class Weights(dict[str, Any]):
             tensor = self.get(leaf.name, DROP)
             return _as_numpy(tensor) if keep_numpy and leaf.name in arrays else tensor
 
-        tree = map_leaves(self._tree, filled, expand=unmarked)
+        tree = map_leaves(self._tree, filled, expand=unmarked, visit_atoms=False)
         return None if tree is DROP else rebuilt(tree)
 
     @cached_property
@@ -72,14 +72,12 @@ def extras_of(tree: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
     names = UniqueNames()
 
     def note(name: str, leaf: Any) -> None:
-        if not is_tensor(leaf) and not isinstance(leaf, Ref):
+        if type(leaf) in ATOMS or not (is_tensor(leaf) or isinstance(leaf, Ref)):
             extras[names.claim(name)] = leaf
 
     if tree is not DROP:
         # Tensors that were not selected stay as refs here, or they would show up as None.
-        filled = map_leaves(
-            tree, lambda _, leaf: tensors.get(leaf.name, leaf) if isinstance(leaf, Ref) else leaf
-        )
+        filled = map_refs(tree, lambda ref: tensors.get(ref.name, ref))
         map_leaves(filled, lambda name, leaf: note(name, rebuilt(leaf)), enter_placeholders=False)
     return extras
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._columns import Columns
 from .._manifest import Entry, Manifest, Storage, Tile, check_table
-from .._tensors.tree import DROP, map_leaves
+from .._tensors.tree import DROP, count_values
 from .base import MAX_EXPANSION, MAX_TENSORS, MAX_VIEW_BYTES, Input
 
 _EXPANSION_VARIABLE = "STREAMBLOB_MAX_EXPANSION"
@@ -48,7 +48,7 @@ def validate(manifest: Manifest, source: Input) -> None:
         raise ValueError(f"its checksums overlap or are malformed at byte {start}")
     source.need(int(ends.max(initial=0)))
     if manifest.tree is not DROP:
-        map_leaves(manifest.tree, lambda name, leaf: leaf)
+        count_values(manifest.tree)
 
 
 def _of_columns(columns: Columns) -> tuple[int, int, int]:

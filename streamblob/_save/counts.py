@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .._formats.base import MAX_TENSORS
 from .._manifest import Item
-from .._tensors.tree import DROP, MAX_VALUES, map_leaves
+from .._tensors.tree import DROP, MAX_VALUES, count_values
 from ..errors import FormatError
 
 
@@ -17,15 +17,8 @@ class Counts(NamedTuple):
 
     @classmethod
     def of(cls, items: Sequence[Item], tree: Any) -> Counts:
-        values = 0
-
-        def count(node: Any) -> None:
-            nonlocal values
-            values += 1
-
         try:
-            if tree is not DROP:
-                map_leaves(tree, lambda name, leaf: None, expand=count)
+            values = 0 if tree is DROP else count_values(tree)
         except ValueError as error:
             raise FormatError(f"these values cannot be saved: {error}") from error
         return cls(sum(1 + len(item.aliases) for item in items), values)

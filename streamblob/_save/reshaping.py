@@ -9,10 +9,10 @@ from fnmatch import fnmatchcase
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from .._catalog import Catalog, tensor_names
+from .._catalog import Catalog
 from .._plan.wanted import Choice, wanted_from
 from .._tensors.part import Part
-from .._tensors.tree import DROP, Placeholder, Ref, UniqueNames, map_leaves
+from .._tensors.tree import DROP, Placeholder, Ref, UniqueNames, map_leaves, map_refs, tensor_names
 from ..errors import MismatchError, some_of
 
 Exclude = str | Iterable[str] | Callable[[str], bool] | None
@@ -105,12 +105,7 @@ class Reshaping:
         tree = _under(self._pruned(tree, ""), self._prefix)
         if tree is DROP:
             return DROP
-        tree = map_leaves(
-            tree,
-            lambda _, leaf: (
-                leaf if type(leaf) is not Ref else Ref(names[leaf.name]) if leaf.name in names else DROP
-            ),
-        )
+        tree = map_refs(tree, lambda ref: Ref(names[ref.name]) if ref.name in names else DROP)
         if self._rules or self._renames:
             # New names need not fit the old nesting.
             flat, unique = {}, UniqueNames()

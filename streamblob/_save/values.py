@@ -43,7 +43,7 @@ class Values:
         self._names = UniqueNames()
         self._found: list[tuple[Item, Hashable]] = []
         try:
-            self.tree = map_leaves(values, self._leaf, expand=serializers.encoded)
+            self.tree = map_leaves(values, self._leaf, expand=serializers.encoded, visit_atoms=False)
         except ValueError as error:
             raise FormatError(f"these values cannot be saved: {error}") from error
         self.items = tied_items(self._found)

@@ -10,7 +10,7 @@ from .._api.plans import Plan, outcome_of
 from .._save.values import note_origin
 from .._tensors.info import TensorInfo
 from .._tensors.memory import memory_of
-from .._tensors.tree import Ref, map_leaves
+from .._tensors.tree import map_refs
 from .._tuning import Tuning
 from .nans import holds_nan
 
@@ -45,7 +45,7 @@ class Snapshot:
         copies = {
             name: self._arrays[info] for info, aliases, _ in values.items for name in (info.name, *aliases)
         }
-        return map_leaves(values.tree, lambda _, leaf: copies[leaf.name] if isinstance(leaf, Ref) else leaf)
+        return map_refs(values.tree, lambda ref: copies[ref.name])
 
     def nan_tensors(self) -> list[str]:
         return [info.name for info, array in self._arrays.items() if holds_nan(memory_of(array))]

@@ -10,13 +10,13 @@ import numpy as np
 
 from ..errors import FormatError
 from . import standard_types
-from .tree import NUMPY_ARRAY, Placeholder, map_leaves
+from .tree import ATOMS, NUMPY_ARRAY, Placeholder, are_atoms, map_leaves
 
 T = TypeVar("T")
 
 _ENCODERS: dict[type, tuple[str, Callable[[Any], Any]]] = {}
 _DECODERS: dict[str, Callable[[Any], Any]] = {}
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, list, tuple, dict)
+_PLAIN = ATOMS | {list, tuple, dict}
 
 
 def register_serializer(
@@ -56,21 +56,25 @@ def with_arrays_marked(values: Any) -> Any:
         return Placeholder(NUMPY_ARRAY, state=leaf) if isinstance(leaf, np.ndarray) else leaf
 
     try:
-        return map_leaves(values, mark, expand=encoded)
+        return map_leaves(values, mark, expand=encoded, visit_atoms=False)
     except ValueError as error:
         raise FormatError(f"these values cannot be saved: {error}") from error
 
 
 def rebuilt(node: Any) -> Any:
     """Replace the placeholders whose types are known, innermost first."""
+    if type(node) in ATOMS:
+        return node
     if isinstance(node, dict):
+        if are_atoms(node) and are_atoms(node.values()):
+            return copy.copy(node)
         pairs = [(rebuilt(key), rebuilt(child)) for key, child in node.items()]
         node = copy.copy(node)
         node.clear()
         for key, child in pairs:
             node[key] = child
     elif type(node) in (list, tuple, set, frozenset):
-        return type(node)(map(rebuilt, node))
+        return type(node)(node if are_atoms(node) else map(rebuilt, node))
     elif isinstance(node, Placeholder):
         state = rebuilt(node.state)
         if node.name in _DECODERS:

@@ -1,8 +1,9 @@
 """Nested values: how a checkpoint's dicts and lists map to flat names and back."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 MAX_NESTING = 64
@@ -11,6 +12,8 @@ MAX_VALUES = 5_000_000
 DROP: Any = object()
 # The name of a placeholder around a tensor that was saved as a NumPy array.
 NUMPY_ARRAY = "numpy.array"
+# Values that hold nothing and cannot change. A tree may have millions, so walks make no call for each.
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,44 +56,97 @@ def map_leaves(
     *,
     expand: Callable[[Any], Placeholder | None] | None = None,
     enter_placeholders: bool = True,
+    visit_atoms: bool = True,
 ) -> Any:
     """Copy a tree with each leaf replaced by `visit(name, leaf)`.
 
     A name is the keys and positions above the leaf, joined with dots; a bare root is named `""`.
     A placeholder's state is named as if it stood in the placeholder's stead. A leaf that maps to
     `DROP` leaves its dict, or becomes None in a list so that positions hold. `expand` may turn
-    any value into a placeholder to walk in its stead.
+    any value into a placeholder to walk in its stead. Without `visit_atoms`, `ATOMS` stay as they are.
 
     Raises:
         ValueError: the tree is too deep or too large, as one that contains itself is.
     """
-    budget = MAX_VALUES
+    kept = frozenset() if visit_atoms else ATOMS
+    count = 1
+
+    def admit(children: int, depth: int) -> None:
+        nonlocal count
+        count += children
+        if children and (depth > MAX_NESTING or count > MAX_VALUES):
+            raise _past_limit(depth)
 
     def walk(node: Any, name: str | None, depth: int) -> Any:
-        nonlocal budget
-        budget -= 1
-        if depth > MAX_NESTING:
-            raise ValueError(f"values are nested more than {MAX_NESTING} deep, or contain themselves")
-        if budget < 0:
-            raise ValueError(f"there are more than {MAX_VALUES} nested values")
+        if type(node) in kept:
+            return node
         node = (expand and expand(node)) or node
-        prefix = "" if name is None else name + "."
-        if isinstance(node, Mapping):
+        prefix, depth = "" if name is None else name + ".", depth + 1
+        if (kind := type(node)) in (list, tuple):
+            admit(len(node), depth)
+            if kept.issuperset(map(type, node)):
+                return kind(node)
+            items = (walk(child, f"{prefix}{at}", depth) for at, child in enumerate(node))
+            return kind(None if item is DROP else item for item in items)
+        if kind is dict or isinstance(node, Mapping):
+            admit(len(node), depth)
+            if kind is dict and kept.issuperset(map(type, node.values())):
+                return node.copy()
             mapped = _empty_like(node)
             for key, child in node.items():
-                if (value := walk(child, f"{prefix}{key}", depth + 1)) is not DROP:
+                if (value := walk(child, f"{prefix}{key}", depth)) is not DROP:
                     mapped[key] = value
             return mapped
-        if type(node) in (list, tuple):
-            items = (walk(child, f"{prefix}{at}", depth + 1) for at, child in enumerate(node))
-            return type(node)(None if item is DROP else item for item in items)
         if enter_placeholders and isinstance(node, Placeholder):
-            args = walk(node.args, f"{prefix}args", depth + 1)
-            state = None if node.state is None else walk(node.state, name, depth + 1)
+            admit(1 + (node.state is not None), depth)
+            args = walk(node.args, f"{prefix}args", depth)
+            state = None if node.state is None else walk(node.state, name, depth)
             return Placeholder(node.name, args, None if state is DROP else state)
         return visit(name or "", node)
 
     return walk(tree, None, 0)
+
+
+def map_refs(tree: Any, visit: Callable[[Ref], Any]) -> Any:
+    """As `map_leaves`, for the tensors alone."""
+    return map_leaves(tree, lambda _, leaf: visit(leaf) if type(leaf) is Ref else leaf, visit_atoms=False)
+
+
+def tensor_names(tree: Any) -> dict[str, None]:
+    names: dict[str, None] = {}
+    map_refs(tree, lambda ref: names.setdefault(ref.name))
+    return names
+
+
+def count_values(tree: Any) -> int:
+    """The leaves and the containers. Raises as `map_leaves` does, a level at a time and so much sooner."""
+    level, count, depth = [tree], 1, 0
+    while True:
+        groups = [node if type(node) is list else _children(node) for node in level]
+        if not (children := sum(map(len, groups))):
+            return count
+        count, depth = count + children, depth + 1
+        if depth > MAX_NESTING or count > MAX_VALUES:
+            raise _past_limit(depth)
+        level = [node for node in chain.from_iterable(groups) if type(node) not in ATOMS]
+
+
+def are_atoms(values: Iterable[Any]) -> bool:
+    return ATOMS.issuperset(map(type, values))
+
+
+def _children(node: Any) -> Collection[Any]:
+    if type(node) in (tuple, Ref):
+        return node if type(node) is tuple else ()
+    if isinstance(node, Placeholder):
+        return (node.args,) if node.state is None else (node.args, node.state)
+    return node.values() if type(node) is dict or isinstance(node, Mapping) else ()
+
+
+def _past_limit(depth: int) -> ValueError:
+    if depth > MAX_NESTING:
+        return ValueError(f"values are nested more than {MAX_NESTING} deep, or contain themselves")
+    return ValueError(f"there are more than {MAX_VALUES} nested values, which is the limit")
 
 
 def _empty_like(mapping: Mapping[Any, Any]) -> dict[Any, Any]:

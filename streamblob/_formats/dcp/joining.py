@@ -9,7 +9,7 @@ from typing import Any
 from ..._manifest import Entry, Manifest
 from ..._tensors.info import TensorInfo
 from ..._tensors.planner_names import NUMPY_ARRAYS, WHOLE_VALUES, is_branch, nested
-from ..._tensors.tree import DROP, Ref, UniqueNames, map_leaves
+from ..._tensors.tree import DROP, Ref, UniqueNames, map_refs
 from ...errors import some_of
 from .items import Items
 from .metadata import Described, Stored, Whole
@@ -50,7 +50,7 @@ def join(manifests: Mapping[str, Manifest]) -> None:
     for name, manifest in manifests.items():
         manifest.entries, manifest.tree = list(entries[name].values()), DROP
     kept = {name: flat[name] for name in described.values if name in flat and name not in root.unreadable}
-    root.tree = map_leaves(nested(kept, described.paths), lambda _, leaf: leaf)
+    root.tree = map_refs(nested(kept, described.paths), lambda ref: ref)
     plain = [name for name in kept if not described.values[name]]
     notes = {
         WHOLE_VALUES: [name for name in plain if isinstance(kept[name], Ref) or is_branch(kept[name])],
@@ -99,4 +99,4 @@ def _value(held: dict[str, Entry], name: str, item: Manifest, names: UniqueNames
         renamed[info.name] = full = names.claim(f"{name}.{info.name}") if info.name else name
         held[full] = Entry(replace(info, name=full), tiles)
     tree = {inner: Ref(inner) for inner in renamed} if item.tree is DROP else item.tree
-    return map_leaves(tree, lambda _, leaf: Ref(renamed[leaf.name]) if isinstance(leaf, Ref) else leaf)
+    return map_refs(tree, lambda ref: Ref(renamed[ref.name]))

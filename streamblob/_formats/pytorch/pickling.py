@@ -15,7 +15,7 @@ import numpy as np
 
 from ..._tensors import serializers, standard_types, torch_layouts
 from ..._tensors.info import TensorInfo
-from ..._tensors.tree import NUMPY_ARRAY, Placeholder, Ref, map_leaves
+from ..._tensors.tree import NUMPY_ARRAY, Placeholder, Ref, are_atoms, map_leaves
 from ...errors import FormatError
 from .known import named
 from .views import STORAGE_DTYPES
@@ -72,6 +72,8 @@ class _Pickler:
             return _plain(value)
         if kind is Ref:
             return self._tensor(*self._tensors[value.name])
+        if kind in (list, tuple) and are_atoms(value):
+            return _plain(value)
         if kind in (list, tuple, set, frozenset):
             items = [self.value(item, f"{name}{at}.") for at, item in enumerate(value)]
             if kind in (set, frozenset):

@@ -66,7 +66,7 @@ def manifest_of(values: Any) -> Manifest:
         entries.append(leaf.entry(names.claim(path)))
         return Ref(entries[-1].info.name)
 
-    tree = map_leaves(values, name_tensor)
+    tree = map_leaves(values, name_tensor, visit_atoms=False)
     is_flat = type(tree) is dict and list(tree.items()) == [(e.info.name, Ref(e.info.name)) for e in entries]
     return Manifest(entries, tree=DROP if is_flat else tree, unreadable=unreadable)
 

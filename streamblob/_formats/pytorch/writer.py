@@ -13,7 +13,7 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..._manifest import Contents, Item
 from ..._tensors.dtypes import ELEMENT_SIZES
-from ..._tensors.tree import DROP, Ref, map_leaves
+from ..._tensors.tree import DROP, Ref, tensor_names
 from ...errors import FormatError
 from .. import note
 from ..base import Writer, refuse_beyond_tensors
@@ -33,11 +33,8 @@ def _pickle_of(contents: Contents) -> bytes:
         for name in (item.info.name, *item.aliases)
     }
     flat = {name: Ref(name) for name in tensors}
-    if contents.tree is not DROP:
-        named: dict[str, None] = {}
-        map_leaves(contents.tree, lambda _, leaf: isinstance(leaf, Ref) and named.setdefault(leaf.name))
-        if named.keys() != flat.keys():
-            raise FormatError("nested values cannot be spread over several PyTorch files; .sblob shards can")
+    if contents.tree is not DROP and tensor_names(contents.tree).keys() != flat.keys():
+        raise FormatError("nested values cannot be spread over several PyTorch files; .sblob shards can")
     return pickling.dumps(flat if contents.tree is DROP else contents.tree, tensors)
 
 

@@ -6,6 +6,7 @@ import base64
 import math
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from ..._tensors import serializers
 from ..._tensors.dtypes import ELEMENT_SIZES, dtype_name, numpy_dtype
 from ..._tensors.handles import is_tensor
-from ..._tensors.tree import DROP, MAX_NESTING, Placeholder, Ref
+from ..._tensors.tree import DROP, MAX_NESTING, Placeholder, Ref, are_atoms
 from ...errors import FormatError
 
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float)}
@@ -27,6 +28,8 @@ _UNWRAP: dict[type, Callable[[Any], Any]] = {
 _MAPPINGS: dict[type, str] = {OrderedDict: "ordered_dict", Counter: "counter"}
 # Beyond this, JSON readers in other languages lose digits.
 _MAX_EXACT_INTEGER = 1 << 53
+_NUMBERS = {int, float}
+_OTHER_ATOMS = {type(None), bool, str}
 
 
 def encode(value: Any) -> Any:
@@ -39,35 +42,45 @@ def encode_metadata(metadata: Mapping[str, Any]) -> Any:
     return _encode(metadata, "", 0, _plain_metadata)
 
 
+def _is_json(value: Any) -> bool:
+    """Whether JSON holds it as it is. A NaN fails the comparison."""
+    kind = type(value)
+    return abs(value) <= _MAX_EXACT_INTEGER if kind in _NUMBERS else kind in _OTHER_ATOMS
+
+
 def _encode(value: Any, name: str, depth: int, simplify: Callable[[Any, str], Any]) -> Any:
     if depth > MAX_NESTING:
         raise FormatError(f"{name[:200]!r} is nested more than {MAX_NESTING} deep, or contains itself")
+    kind, is_shallow = type(value), depth < MAX_NESTING
 
     def child(item: Any, key: Any = DROP) -> Any:
+        if is_shallow and _is_json(item):
+            return item
         inner = name if key is DROP else f"{name}.{key}" if name else str(key)
         return _encode(item, inner, depth + 1, simplify)
 
-    kind = type(value)
-    if value is None or kind in (bool, str):
-        return value
+    if kind in (list, tuple):
+        is_plain = is_shallow and all(map(_is_json, value))
+        items = list(value if is_plain else map(child, value, range(len(value))))
+        return items if kind is list else {"tuple": items}
     if kind is Ref:
         return {"tensor": value.name}
+    if _is_json(value):
+        return value
     if kind is int:
-        return value if abs(value) <= _MAX_EXACT_INTEGER else {"int": hex(value)}
+        return {"int": hex(value)}
     if kind is float:
         return value if math.isfinite(value) else {"float": repr(value)}
     if kind is complex:
         return {"complex": [child(value.real), child(value.imag)]}
     if kind in (bytes, bytearray):
         return {kind.__name__: _base64(value)}
-    if kind in (list, tuple):
-        items = [child(item, at) for at, item in enumerate(value)]
-        return items if kind is list else {"tuple": items}
     if kind in (set, frozenset):
         # Sorted, so that equal values give equal files.
         return {kind.__name__: sorted(map(child, value), key=repr)}
-    if isinstance(value, Mapping):
-        pairs = [[child(key, "<a key>"), child(item, key)] for key, item in value.items()]
+    if kind is dict or isinstance(value, Mapping):
+        # The collector soon stops tracking a tuple of atoms, and never a list.
+        pairs = [(child(key, "<a key>"), child(item, key)) for key, item in value.items()]
         if kind is OrderedDict and hasattr(value, "_metadata"):
             return {"state_dict": [pairs, child(value._metadata)]}
         factory: Any = value.default_factory if isinstance(value, defaultdict) else None
@@ -111,7 +124,7 @@ def _plain(value: Any, what: str, cure: str) -> Any:
 
 def decode(node: Any) -> Any:
     if isinstance(node, list):
-        return [decode(item) for item in node]
+        return node if are_atoms(node) else [decode(item) for item in node]
     if isinstance(node, dict):
         ((tag, body),) = node.items()
         if tag not in _DECODERS:
@@ -125,6 +138,8 @@ def _base64(data: bytes | bytearray) -> str:
 
 
 def _pairs(body: Any) -> dict[Any, Any]:
+    if are_atoms(chain.from_iterable(body)):
+        return dict(body)
     return {decode(key): decode(item) for key, item in body}
 
 
