@@ -1,4 +1,4 @@
-"""Time and memory at ten times the bytes, and at ten times the shards. tiny_tensors.py has the tensors."""
+"""Time and memory at ten times the bytes, and at ten times the shards. engine.py has the tensors."""
 
 import statistics
 import time

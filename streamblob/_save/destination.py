@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from .._byte_sizes import parse_size
 from .._devices.caller import Caller
 from .._formats import folders, index, registry
 from .._formats.base import MAX_CHUNK_BYTES, Format, Writer
@@ -33,18 +34,6 @@ Fill = Callable[[Sequence[Item], Write], Awaitable[None]]
 
 _DEFAULT_SHARD_BYTES = 5 * 10**9
 _FILE_SUFFIX = re.compile(r".+\.[A-Za-z][A-Za-z0-9]*")
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?")
-
-
-def parse_size(size: int | str, option: str) -> int:
-    """Bytes, from a number or from text such as `"5GB"` or `"64MiB"`."""
-    match = _SIZE.fullmatch(str(size).lower())
-    unit = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ") if match else 0
-    if not match or float(match[1]) * unit < 1:
-        raise ValueError(
-            f'{option} must be a positive number of bytes, or text such as "64MiB", not {size!r}'
-        )
-    return int(float(match[1]) * unit)
 
 
 def _in_c_order(info: TensorInfo) -> TensorInfo:

@@ -49,8 +49,8 @@ def bench(
     format_name: options.Format = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure how fast this machine loads a model, and what holds it back."""
-    from .._save.destination import parse_size
+    """Measure how fast this machine loads a model, and why."""
+    from .._byte_sizes import parse_size
     from ..bench import pictures
     from ..bench.runner import run_benchmark
 

@@ -21,7 +21,7 @@ def prefetch(
     format_name: options.Format = None,
     as_json: options.Json = False,
 ) -> None:
-    """Read a checkpoint, checked, into the cache; or into the page cache, if it is local."""
+    """Read a checkpoint, checked, into the cache. A local one goes into the page cache."""
     with exit_on_error(as_json):
         with progress_bar("Prefetching") as progress:
             report = sb.sync.prefetch(

@@ -110,7 +110,7 @@ def convert(
     source_format: Annotated[str | None, typer.Option(help="The source's, if not by its content.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Rewrite a checkpoint in another format, dtype or sharding, checking the source on the way."""
+    """Rewrite a checkpoint in another format, dtype or sharding. The source is checked on the way."""
     # Standard output may be the checkpoint itself.
     aside = target == "-"
     with exit_on_error(as_json, aside=aside):
