@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_int, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ ALIGNMENT, MAX_GPUS, MAX_PINNED = 4096, 64, 64
 MAX_PACKED, MIN_JOBS_SIZE = 1 << 20, 48 << 10
 WORKSPACE, GPU_WORKSPACE = 3 * (MAX_PACKED + 4096), 4 * MAX_PACKED
 RAW, TIERED, REPEATED, TO_PACK, MALFORMED = 0, 1, 2, -1, -1
+SPARSE, TO_DIFFER, TO_PATCH, TO_UNPATCH, TO_SUM = 3, -2, -3, -4, -5
+BLOCK_SIZE = 512 << 10
 HOST, PINNED = -1, -2
 STOPPED, ENDED_EARLY, FETCH_FAILED, CUDA_FAILED = -1, -2, -3, -4
 STAGES = ("read", "checksum", "copy", "wait")
@@ -118,10 +121,10 @@ _join_crcs = _bound(_with_gil, "join_crcs", None, c_void_p, c_void_p, c_void_p, 
 
 def kernel_source() -> str:
     """For NVRTC, with what it includes put in."""
-    elements, kernel = (
-        Path(__file__).with_name(name).read_text("ascii") for name in ("elements.h", "kernel.h")
+    texts = (
+        Path(__file__).with_name(f"{name}.h").read_text("ascii") for name in ("elements", "changes", "kernel")
     )
-    return kernel.replace('#include "elements.h"', elements).replace("#pragma once", "")
+    return re.sub(r"#(include|pragma once).*", "", "".join(texts))
 
 
 def joined_crcs(first: ArrayLike, second: ArrayLike, second_lengths: ArrayLike) -> Ints:

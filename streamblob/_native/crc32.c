@@ -1,17 +1,7 @@
-// zlib's CRC32. Polynomials are reflected: x^0 is the top bit.
+// zlib's CRC32. changes.h has its arithmetic.
 #include "internal.h"
 
-#define ONE 0x80000000u
-
 static u32 tables[8][256], byte_shifts[64];
-
-static u32 times_x(u32 value) { return value >> 1 ^ (0xEDB88320 & -(value & 1)); }
-
-static u32 product(u32 a, u32 b) {
-    u32 sum = 0;
-    for (; a; a <<= 1, b = times_x(b)) sum ^= b & -(a >> 31);
-    return sum;
-}
 
 u32 crc32_shift(u32 crc, i64 length) {
     for (int bit = 0; length > 0; length >>= 1, bit++)

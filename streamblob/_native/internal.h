@@ -52,9 +52,17 @@ int is_well_formed(const u8 *payload, const Move *move, Packed *packed);
 void unpack(const u8 *payload, const Packed *packed, u8 *target, u8 *workspace);
 void index_blocks(const u8 *payload, const Packed *packed, u32 *index);
 
+#define MAX_LISTS 8
+// An unchanged block is sparse and has no length. The payload of any other that is not raw replaces `old`.
+Outcome differ(const u8 *new, u8 *old, i64 size, i64 width, i64 packed_width, u8 *workspace);
+// Returns how many there are, or MALFORMED. The two that follow trust what it has passed.
+int read_lists(const u8 *payload, i64 length, i64 size, List lists[MAX_LISTS]);
+void apply_list(const u8 *payload, const List *list, u8 *block, int undoes);
+void index_marks(const u8 *payload, const List *list, u32 *index);
+
 // The jobs of the current pinned buffer.
 typedef struct {
-    i64 gpu, count, launched, threads[STEPS], unpacked, may_lose;
+    i64 gpu, count, launched, threads[STEPS], unpacked, come_back;
     const u8 *unsent, *unsent_end;
     u8 *indexes, *sent_indexes;
 } Jobs;
@@ -93,11 +101,14 @@ void begin_jobs(State *state, i64 gpu, const u8 *from, const u8 *to);
 u8 *on_gpu(const State *state, const u8 *pinned);
 i64 move_by_kernel(State *state, const Box *box, i64 target);
 i64 unpack_by_kernel(State *state, const u8 *payload, const Packed *packed, u8 **target);
+i64 patch_by_kernel(State *state, const u8 *payload, const List *list, u8 *block, int undoes);
+i64 sum_by_kernel(State *state, const Move *move, const u8 *block);
 i64 launch_jobs(State *state);
 void tally_jobs(State *state, i64 turn);
 
 // How the bytes of a read get to a GPU: as they are, from pinned memory; through a kernel; or by way of the host.
 enum { AS_THEY_ARE, BY_KERNEL, BY_HOST };
 int is_plain(const Move *move);
+static inline int is_of_delta(const Move *move) { return move->encoding == SPARSE || move->encoding <= TO_DIFFER; }
 // `bytes` begin at `start`, and may be read up to `limit`.
 i64 move_all(State *state, const Read *read, i64 start, i64 end, i64 limit, const u8 *bytes, int way);

@@ -41,7 +41,7 @@ i64 launch_jobs(State *state) {
         if (blocks) CUDA(state, launch(gpu->kernel, blocks, 1, 1, THREADS_IN_BLOCK, 1, 1, 0, gpu->stream, arguments, NULL));
         jobs->threads[step] = 0;
     }
-    if (jobs->may_lose) {
+    if (jobs->come_back) {
         CUDA(state, copy_to_host(first, (u64)sent, count * sizeof(Job), gpu->stream));
         state->jobs_to_tally[state->turn] = jobs->count;
     }
@@ -50,10 +50,11 @@ i64 launch_jobs(State *state) {
     return OK;
 }
 
-// Once a buffer's jobs have come back, they say what their casts lost.
+// Once a buffer's jobs have come back, they say what their casts lost, and have their sums.
 void tally_jobs(State *state, i64 turn) {
     for (const Job *job = jobs_of(state, turn); state->jobs_to_tally[turn]; job++, state->jobs_to_tally[turn]--)
-        if (job->is_move) add_losses(state, job->move.target, job->move.losses);
+        if (job->step == MOVING) add_losses(state, job->move.target, job->move.losses);
+        else if (job->step == SUMMING) state->execution->outcomes[job->sum.move].crc = job->sum.crc;
 }
 
 static i64 add_job(State *state, i64 index_bytes, int step, i64 threads, Job **job) {
@@ -65,7 +66,7 @@ static i64 add_job(State *state, i64 index_bytes, int step, i64 threads, Job **j
     }
     *job = jobs_of(state, state->turn) + jobs->count++;
     memcpy((*job)->first_thread, jobs->threads, sizeof jobs->threads);
-    (*job)->is_move = step == MOVING;
+    (*job)->step = step;
     jobs->threads[step] += threads, jobs->indexes -= index_bytes;
     return OK;
 }
@@ -74,7 +75,7 @@ i64 move_by_kernel(State *state, const Box *box, i64 target) {
     Job *job;
     TRY(add_job(state, 0, MOVING, box->rows * threads_in_row(box), &job));
     job->move.box = *box, job->move.losses = (Losses){0, 0}, job->move.target = target;
-    state->jobs.may_lose |= CAST_TO(box->operation) && CAST_TO(box->operation) < FLOAT64;
+    state->jobs.come_back |= CAST_TO(box->operation) && CAST_TO(box->operation) < FLOAT64;
     return OK;
 }
 
@@ -91,5 +92,23 @@ i64 unpack_by_kernel(State *state, const u8 *payload, const Packed *packed, u8 *
     index_blocks(payload, packed, (u32 *)state->jobs.indexes);
     job->unpack.payload = on_gpu(state, payload), job->unpack.index = (const u32 *)on_gpu(state, state->jobs.indexes);
     job->unpack.target = *target, job->unpack.packed = *packed;
+    return OK;
+}
+
+i64 patch_by_kernel(State *state, const u8 *payload, const List *list, u8 *block, int undoes) {
+    i64 threads = ceiling(words_of_marks(list), PATCHED_BY_THREAD);
+    Job *job;
+    TRY(add_job(state, threads * sizeof(u32), PATCHING, threads, &job));
+    index_marks(payload, list, (u32 *)state->jobs.indexes);
+    job->patch.payload = on_gpu(state, payload), job->patch.index = (const u32 *)on_gpu(state, state->jobs.indexes);
+    job->patch.target = block, job->patch.list = *list, job->patch.undoes = (u32)undoes;
+    return OK;
+}
+
+i64 sum_by_kernel(State *state, const Move *move, const u8 *block) {
+    Job *job;
+    TRY(add_job(state, 0, SUMMING, ceiling(move->size, SUMMED_BY_THREAD), &job));
+    job->sum.bytes = block, job->sum.length = move->size, job->sum.move = move - state->execution->moves, job->sum.crc = 0;
+    state->jobs.come_back = 1;
     return OK;
 }

@@ -1,13 +1,15 @@
 // What a GPU does to a buffer that has crossed the link. Each thread works alone, so this is plain C.
 #pragma once
-#include "elements.h"
+#include "changes.h"
 
 // How a record's bytes are stored; docs/specification.md specifies each.
-enum { RAW, TIERED, REPEATED };
+enum { RAW, TIERED, REPEATED, SPARSE };
 #define MAX_TIERS 4
-// One thread unpacks this many values, or moves this many elements.
+// One thread unpacks this many values, moves this many elements, patches by this many words of marks, or sums this many bytes.
 #define UNPACKED_BY_THREAD 512
 #define MOVED_BY_THREAD 32
+#define PATCHED_BY_THREAD 4
+#define SUMMED_BY_THREAD 1024
 
 // A packed record that has been found well formed. The parts of a tiered one are at these offsets.
 typedef struct {
@@ -16,22 +18,29 @@ typedef struct {
     u32 tables[MAX_TIERS], codes[MAX_TIERS], escapes[MAX_TIERS], low_halves, signs, escaped;
 } Packed;
 
-// A launch does one step of every job, since a box may be of bytes that the first step unpacks.
-enum { UNPACKING, MOVING, STEPS };
+// A launch does one step of every job, since each step may work on bytes that those before it wrote.
+enum { UNPACKING, MOVING, PATCHING, SUMMING, STEPS };
 
 typedef struct {
-    i64 first_thread[STEPS], is_move;
+    i64 first_thread[STEPS], step;
     union {
         // For each thread but the first, `index` has how many values escaped each tier before its own.
         struct { const u8 *payload; const u32 *index; u8 *target; Packed packed; } unpack;
         struct { Box box; Losses losses; i64 target; } move;
+        // For each thread, `index` has how many changes come before its own.
+        struct { const u8 *payload; const u32 *index; u8 *target; List list; u32 undoes; } patch;
+        struct { const u8 *bytes; i64 length, move; u32 crc; } sum;
     };
 } Job;
 
 #ifdef __CUDACC__
 #define COUNT(counter, amount) atomicAdd((u64 *)&(counter), (u64)(amount))
+#define FLIP(bits, some) atomicXor(&(bits), some)
+#define LOWEST_BIT(bits) (__ffsll((i64)(bits)) - 1)
 #else
 #define COUNT(counter, amount) ((counter) += (amount))
+#define FLIP(bits, some) ((bits) ^= (some))
+#define LOWEST_BIT(bits) __builtin_ctzll(bits)
 #endif
 
 // The top 16 bits of a value, from its symbol and the byte that has its sign and mantissa.
@@ -80,14 +89,46 @@ INLINE void move_elements_of(Job *job, i64 thread) {
     if (losses.underflows) COUNT(job->move.losses.underflows, losses.underflows);
 }
 
+// Byte by byte, since the block may lie at any address.
+INLINE void patch_values(const Job *job, i64 thread) {
+    const List list = job->patch.list;
+    const u8 *payload = job->patch.payload;
+    u32 number = job->patch.index[thread], first = (u32)thread * PATCHED_BY_THREAD;
+    for (u32 word = first; word < words_of_marks(&list) && word < first + PATCHED_BY_THREAD; word++)
+        for (u64 marks = marks_in(payload, &list, word); marks; marks &= marks - 1, number++) {
+            u64 field = field_of(payload, &list, number), carry = difference_of(&list, field, job->patch.undoes);
+            u8 *value = job->patch.target + position_of(&list, field, number, 64 * word + LOWEST_BIT(marks)) * list.width;
+            for (u32 i = 0; i < list.width; i++, carry >>= 8) value[i] = (u8)(carry += value[i]);
+        }
+}
+
+// Adds what the CRC32 of its bytes contributes to that of them all.
+INLINE void sum_bytes(Job *job, i64 thread) {
+    const u8 *bytes = job->sum.bytes;
+    i64 at = thread * SUMMED_BY_THREAD, end = at + SUMMED_BY_THREAD < job->sum.length ? at + SUMMED_BY_THREAD : job->sum.length;
+    u32 crc = ~0u;
+    for (; at < end; at++) {
+        crc ^= bytes[at];
+        for (int bit = 0; bit < 8; bit++) crc = times_x(crc);
+    }
+    crc = ~crc;
+    u32 shift = ONE >> 8;
+    for (i64 left = job->sum.length - end; left; left >>= 1, shift = product(shift, shift))
+        if (left & 1) crc = product(shift, crc);
+    FLIP(job->sum.crc, crc);
+}
+
 INLINE void run_thread(Job *jobs, i64 count, i64 step, i64 thread) {
     while (count > 1) {
         i64 half = count / 2;
         if (jobs[half].first_thread[step] <= thread) jobs += half, count -= half;
         else count = half;
     }
-    if (step == UNPACKING) unpack_block(jobs, thread - jobs->first_thread[step]);
-    else move_elements_of(jobs, thread - jobs->first_thread[step]);
+    thread -= jobs->first_thread[step];
+    if (step == UNPACKING) unpack_block(jobs, thread);
+    else if (step == MOVING) move_elements_of(jobs, thread);
+    else if (step == PATCHING) patch_values(jobs, thread);
+    else sum_bytes(jobs, thread);
 }
 
 #ifdef __CUDACC__

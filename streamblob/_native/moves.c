@@ -69,6 +69,38 @@ static i64 move_packed(State *state, const Move *move, const u8 *payload, int wa
     return place >= 0 && state->unpacked_start < 0 ? launch_jobs(state) : OK;
 }
 
+// Without a kernel, a block on a GPU is patched or summed in a pinned buffer.
+static i64 move_changes(State *state, const Move *move, const u8 *payload, int way) {
+    const Target *target = state->execution->targets + move->target;
+    Outcome *outcome = state->execution->outcomes + (move - state->execution->moves);
+    u8 *whole = (u8 *)(target->address + move->offset), *block = whole;
+    if (move->encoding == TO_DIFFER) {
+        *outcome = differ(payload, whole, move->size, move->step, move->width, state->worker->workspace);
+        return OK;
+    }
+    List lists[MAX_LISTS];
+    int count = move->encoding == TO_SUM ? 0 : read_lists(payload, move->length, move->size, lists), undoes = move->encoding == TO_UNPATCH;
+    outcome->encoding = count < 0 ? MALFORMED : move->encoding;
+    if (count < 0) return OK;
+    if (move->encoding == SPARSE) {
+        memmove(whole, payload, move->length);
+        return OK;
+    }
+    if (target->place >= 0 && way == BY_KERNEL) {
+        for (int i = 0; i < count; i++) TRY(patch_by_kernel(state, payload, lists + i, whole, undoes));
+        return move->encoding == TO_SUM ? sum_by_kernel(state, move, whole) : OK;
+    }
+    if (target->place >= 0) {
+        TRY(take_pinned(state, &block));
+        TRY(fetch_from_gpu(state, target->place, block, (u64)whole, move->size));
+        TRY(drain(state));
+    }
+    for (int i = 0; i < count; i++) apply_list(payload, lists + i, block, undoes);
+    if (move->encoding == TO_SUM) outcome->crc = crc32_update(0, block, move->size);
+    if (!count || block == whole) return OK;
+    return move_to_gpu(state, target->place, (Box){block, whole, 1, 0, 0, move->size, 1, 1, 1, 0}, 1, NULL);
+}
+
 i64 move_all(State *state, const Read *read, i64 start, i64 end, i64 limit, const u8 *bytes, int way) {
     state->unpacked_start = -1;
     for (i64 number = read->first_move; number < read->stop_move; number++) {
@@ -77,7 +109,7 @@ i64 move_all(State *state, const Read *read, i64 start, i64 end, i64 limit, cons
         if (from >= to) continue;
         const u8 *first = bytes + (from - start);
         if (move->encoding) {
-            TRY(to - from < move->length ? ELEMENT_CUT : move_packed(state, move, first, way));
+            TRY(to - from < move->length ? ELEMENT_CUT : (is_of_delta(move) ? move_changes : move_packed)(state, move, first, way));
         } else {
             i64 origin = move->start - move->skip;
             if (way == BY_KERNEL && state->execution->targets[move->target].place >= 0) first = on_gpu(state, first);

@@ -20,6 +20,8 @@
 #define WORKSPACE (3 * WORKSPACE_PART)
 #define GPU_WORKSPACE (4 * MAX_PACKED)
 #define MIN_JOBS_SIZE (48 << 10)
+// The most bytes of a tensor that one record of a delta stands for.
+#define BLOCK_SIZE (512 << 10)
 
 // Where memory is. Zero and up is the index of a GPU.
 enum { HOST = -1, PINNED = -2 };
@@ -41,7 +43,11 @@ typedef struct {
     i64 target, offset, target_row_step, target_step;
 } Move;
 // As a move's encoding: its bytes, which are elements of its width, are to be packed into its target.
-enum { TO_PACK = -1 };
+// Or they are compared, in values as wide as its step, with those of its target, which the difference replaces.
+enum { TO_PACK = -1, TO_DIFFER = -2 };
+// Or they are a sparse record, to be added to or taken from the block in its target; or that block is only summed.
+// A move whose encoding is SPARSE copies such a record as it is, if it is well formed for a block of its size.
+enum { TO_PATCH = -3, TO_UNPATCH = -4, TO_SUM = -5 };
 // How they were packed; or for a move that unpacks, whether they were well formed.
 enum { MALFORMED = -1 };
 typedef struct { i64 encoding, length, crc; } Outcome;

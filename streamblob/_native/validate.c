@@ -32,10 +32,20 @@ static int add_reach(i64 count, i64 step, i64 *low, i64 *high) {
     return 1;
 }
 
-static const char *fault_of_move(const Execution *execution, const Move *move) {
+static const char *fault_of_delta(const Move *move, const Target *target, const Worker *worker) {
+    if (move->size > BLOCK_SIZE || (move->encoding == SPARSE ? move->length : move->size) > target->length - move->offset)
+        return "a block goes outside its target";
+    if (target->place >= 0 && (move->encoding >= TO_DIFFER || move->size > worker->buffer_size)) return "a block cannot go to a GPU";
+    if (move->encoding != TO_DIFFER) return NULL;
+    int is_width = move->step == 1 || move->step == 2 || move->step == 4;
+    int fits = is_width && move->length == move->size && move->size % move->step == 0 && (move->width > 4 || move->size % move->width == 0);
+    return fits ? NULL : "a block cannot be compared";
+}
+
+static const char *fault_of_move(const Execution *execution, const Move *move, const Worker *worker) {
     i64 low = 0, high = 0;
     if (!is_within(move->start, move->length, 0, MOST) || move->skip <= -MOST || move->skip >= MOST) return "a move's range is impossible";
-    if (!is_operation(move->operation, move->width) || move->encoding < TO_PACK || move->encoding > REPEATED) return "a move's operation is unknown";
+    if (!is_operation(move->operation, move->width) || move->encoding < TO_SUM || move->encoding > SPARSE) return "a move's operation is unknown";
     if (move->encoding ? move->size < 1 || move->size > MAX_PACKED || move->length < 1 || move->length > MAX_PACKED : move->size != move->length)
         return "a move's size is impossible";
     if (!add_reach(move->rows, move->row_step, &low, &high) || !add_reach(move->count, move->step, &low, &high)
@@ -43,6 +53,7 @@ static const char *fault_of_move(const Execution *execution, const Move *move) {
         return "a move's source steps are impossible";
     if (move->target < 0 || move->target >= execution->target_count || move->offset < 0 || move->offset >= MOST) return "a move has no target";
     const Target *target = execution->targets + move->target;
+    if (is_of_delta(move)) return fault_of_delta(move, target, worker);
     if (move->encoding == TO_PACK && (move->skip || (move->width <= 4 && move->length % move->width) || target->place >= 0 || move->offset + move->length > target->length))
         return "a move cannot be packed";
     low = high = move->offset;
@@ -70,7 +81,7 @@ const char *sb_validate(const Execution *execution, const Worker *worker) {
         end = check->start + check->length;
     }
     for (i64 i = 0; i < execution->move_count; i++) {
-        const char *fault = fault_of_move(execution, execution->moves + i);
+        const char *fault = fault_of_move(execution, execution->moves + i, worker);
         if (fault) return fault;
         if (execution->moves[i].encoding && !(worker->workspace && execution->outcomes)) return "a move needs a workspace";
         if (i && execution->moves[i].start < execution->moves[i - 1].start) return "moves are out of order";
