@@ -60,7 +60,7 @@ class Origin(ABC):
         return replace(
             report,
             passed_over=self.passed_over,
-            repaired=self.cache.take_repairs() if self.cache else (),
+            repaired=self.cache.repairs() if self.cache else (),
             unreadable=tuple(self._unreadable),
         )
 

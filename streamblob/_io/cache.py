@@ -57,6 +57,7 @@ class Cache:
         self._in_use: set[str] = set()
         self._repaired: dict[str, None] = {}
         self._room = self._being_written = 0
+        self._versions: dict[str, list[str]] | None = None
         self._lock = threading.RLock()
 
     @classmethod
@@ -83,7 +84,7 @@ class Cache:
             return None
         try:
             if not os.path.exists(path):
-                for outdated in [name for name in os.listdir(self.folder) if name.startswith(stem)]:
+                for outdated in self._versions_of(stem):
                     if not outdated.endswith(suffix):
                         _remove(os.path.join(self.folder, outdated))
             with Entry(path, layout, os.O_RDWR | os.O_CREAT) as entry:
@@ -91,6 +92,15 @@ class Cache:
         except OSError as error:
             self.stop_writing(error)
         return path
+
+    def _versions_of(self, stem: str) -> list[str]:
+        """The folder is listed once, however many objects a call opens."""
+        with self._lock:
+            if self._versions is None:
+                self._versions = {}
+                for name in filter(_ENTRY.fullmatch, os.listdir(self.folder)):
+                    self._versions.setdefault(name.partition("-")[0], []).append(name)
+            return self._versions.get(stem, [])
 
     @contextmanager
     def room_for(self, nbytes: int) -> Iterator[None]:
@@ -111,9 +121,11 @@ class Cache:
         used = sum(_on_disk(status) for _, status in entries)
         limit = self._limit_beside(used)
         used += self._being_written
+        # More than is needed now, or a full cache of small objects would be measured for every write.
+        spare = limit // _MEASURES_PER_LIMIT if used + nbytes > limit else 0
         for path, status in entries:
             # A model that is too large keeps its start, where dropping that would leave nothing of use.
-            if used + nbytes > limit and path not in self._in_use and status.st_mtime < self._started:
+            if used + nbytes + spare > limit and path not in self._in_use and status.st_mtime < self._started:
                 _remove(path)
                 used -= _on_disk(status)
         if used + nbytes > limit:
@@ -151,11 +163,10 @@ class Cache:
                 )
             self._repaired[name] = None
 
-    def take_repairs(self) -> tuple[str, ...]:
-        """The files that have been repaired since this was last asked."""
+    def repairs(self) -> tuple[str, ...]:
+        """The files that have been repaired since they were opened."""
         with self._lock:
-            names, self._repaired = self._repaired, {}
-        return tuple(names)
+            return tuple(self._repaired)
 
     def objects(self, prefix: str = "", *, remove: bool = False) -> list[CachedObject]:
         """Those whose names begin with `prefix`, the least recently used first."""

@@ -61,6 +61,7 @@ class SeriesBase:
         self._commits = Commits(location.name, retention)
         self._pending = Pending(tuning, queue)
         self._last_saved: int | None = None
+        self._last_read = Record()
         self._owner = Owner()
         self._saving_now = threading.Lock()
 
@@ -69,18 +70,23 @@ class SeriesBase:
         return SeriesFolder(locate(self._root, self._storage_options))
 
     def _record(self) -> Plan[Record]:
-        return off_the_loop(self._folder().read)
+        return off_the_loop(self._read)
+
+    def _read(self) -> Record:
+        """While nothing is committed, this takes the same time however many steps there are."""
+        if not (folder := self._folder()).is_newest(record := self._last_read):
+            record = self._last_read = folder.read()
+        return record
 
     def _agreed_record(self) -> Plan[Record]:
         """The record that a load goes by."""
         return self._record()
 
     def _found(self, record: Record, step: int) -> Step:
-        for each in record.steps:
-            if each.step == step:
-                return each
-        steps = [str(each.step) for each in record.steps]
-        held = f"its newest are {', '.join(steps[-8:])}" if steps else "it has none"
+        if found := record.numbered(step):
+            return found
+        steps = [str(each.step) for each in record.steps[-8:]]
+        held = f"its newest are {', '.join(steps)}" if steps else "it has none"
         raise FileNotFoundError(errno.ENOENT, f"the series has no step {step}; {held}", self._name)
 
     def _look_up(self, step: int) -> Plan[Step]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from .._formats import folders, registry
@@ -41,8 +41,22 @@ class SeriesFolder:
 
     def listing(self) -> Listing:
         names = [*(self.location.listing() or ()), *self.location.folders()]
-        numbers = (number for number in map(records.record_number, names) if number is not None)
-        return Listing(sorted(numbers, reverse=True), {n for n in names if records.serial_of(n) is not None})
+        saved = records.step_names(names)
+        numbers = map(records.record_number, set(names) - saved)
+        return Listing(sorted((each for each in numbers if each is not None), reverse=True), saved)
+
+    def is_newest(self, record: Record) -> bool:
+        """With no listing. Records are removed lowest first: while one is there, so is any later one."""
+        return (
+            bool(record.stamp)
+            and self._stamp(record.number + 1) is None
+            and self._stamp(record.number) == record.stamp
+        )
+
+    def _stamp(self, number: int) -> bytes | None:
+        with suppress(FileNotFoundError), closing(self._record(number).open()) as file:
+            return file.read(0, min(file.size, records.STAMP_BYTES))
+        return None
 
     def read(self) -> Record:
         listing = self.listing()
@@ -87,11 +101,12 @@ class SeriesFolder:
             # Reading again shows a commit whose answer was lost, and one under a number long since cleared.
             if (following := changed(record := self.read())) is None:
                 return record
+            data = following.encode()
             # Before the write, to make room for it on a full disk.
-            for number in self.listing().numbers:
+            for number in reversed(self.listing().numbers):
                 if number < record.number and self._is_intact(record.number):
                     self._record(number).remove()
-            if not self._record(record.number + 1).create_new(following.encode()):
+            if not self._record(record.number + 1).create_new(data):
                 pause(_RETRY_SECONDS)
         raise SourceError(f"{self.location.name}: others keep changing the series, or its listing is stale")
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
@@ -22,6 +24,9 @@ _STEP_NAME = re.compile(r"step-[0-9]{8,16}-([0-9]{1,18})-[0-9a-f]{8}(\.sblob)?")
 _COPY = re.compile(rb"([0-9a-f]{8}) (\{.*\})")
 # Two line feeds, so that no one flipped bit joins the copies.
 _BETWEEN_COPIES = b"\n\n"
+# Some 100,000 steps. Each commit writes the list anew.
+MAX_RECORD_BYTES = 32 << 20
+STAMP_BYTES = 8
 
 Metric = int | float | str | None
 
@@ -49,11 +54,17 @@ class Record(NamedTuple):
         number: the highest that a record in the folder has; -1 if there is none.
         serial: no save with this serial or a lower one can commit any more.
         steps: ascending.
+        stamp: how its file begins, which is with its checksum.
     """
 
     number: int = -1
     serial: int = 0
     steps: tuple[Step, ...] = ()
+    stamp: bytes = b""
+
+    def numbered(self, step: int) -> Step | None:
+        at = bisect.bisect_left(self.steps, step, key=lambda each: each.step)
+        return next((each for each in self.steps[at : at + 1] if each.step == step), None)
 
     def lists(self, name: str) -> bool:
         return any(each.name == name for each in self.steps)
@@ -61,7 +72,13 @@ class Record(NamedTuple):
     def encode(self) -> bytes:
         steps = [each._asdict() for each in self.steps]
         text = json.dumps({"version": VERSION, "serial": self.serial, "steps": steps}).encode()
-        return (b"%08x %s" % (crc32(text), text) + _BETWEEN_COPIES) * 2
+        data = (b"%08x %s" % (crc32(text), text) + _BETWEEN_COPIES) * 2
+        if len(data) > MAX_RECORD_BYTES:
+            raise FormatError(
+                f"the list of {len(steps)} steps and their metrics would take {len(data)} bytes, over the"
+                f" limit of {MAX_RECORD_BYTES}. Keep fewer steps, or save fewer metrics"
+            )
+        return data
 
 
 def decode(data: bytes, number: int, name: str) -> Record:
@@ -69,18 +86,20 @@ def decode(data: bytes, number: int, name: str) -> Record:
     for line in data.splitlines():
         if (copy := _COPY.match(line)) and int(copy[1], 16) == crc32(copy[2]):
             try:
-                return _record(json.loads(copy[2]), number)
+                return _record(copy[2])._replace(number=number, stamp=copy[1])
             except (ValueError, RecursionError) as error:
                 raise FormatError(f"{name}: {error}") from error
     raise ChecksumError(f"{name}: this list of steps is damaged", file=name, byte_range=(0, len(data)))
 
 
-def _record(document: Any, number: int) -> Record:
+@lru_cache(maxsize=1)  # A commit reads the same record several times.
+def _record(text: bytes) -> Record:
+    document = json.loads(text)
     if document.get("version") != VERSION:
         raise ValueError(f"a series of version {document.get('version')!r} needs a newer streamblob")
     match document:
         case {"serial": int(serial), "steps": list(steps)}:
-            return Record(number, serial, tuple(sorted(map(_step, steps), key=lambda each: each.step)))
+            return Record(serial=serial, steps=tuple(sorted(map(_step, steps), key=lambda each: each.step)))
     raise ValueError("it is not a list of steps")
 
 
@@ -108,6 +127,10 @@ def record_number(name: str) -> int | None:
 
 def new_step_name(step: int, serial: int, suffix: str) -> str:
     return f"step-{step:08}-{serial}-{secrets.token_hex(4)}{suffix}"
+
+
+def step_names(names: Iterable[str]) -> set[str]:
+    return set(filter(_STEP_NAME.fullmatch, names))
 
 
 def serial_of(name: str) -> int | None:

@@ -58,6 +58,7 @@ class StorageReader(BaseReader):
         tuning: Tuning | None = None,
         format: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        cache: bool | str | os.PathLike[str] | None = None,
     ) -> None:
         self._path = path
         self._group, self._share = group, share
@@ -65,6 +66,7 @@ class StorageReader(BaseReader):
             "verify": verify,
             "format": format,
             "storage_options": storage_options,
+            "cache": cache,
         }
         self._tuning = tuning
         self._checkpoint = sync.open(path, **self._options)

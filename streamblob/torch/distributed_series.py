@@ -66,6 +66,7 @@ class Series(SeriesBase):
         keep: int | None = None,
         keep_every: int | None = None,
         keep_best: KeepBest | None = None,
+        compress: bool = False,
         chunk_size: int | str | None = None,
         tuning: Tuning | None = None,
         storage_options: Mapping[str, Any] | None = None,
@@ -75,7 +76,11 @@ class Series(SeriesBase):
         self._group = group
         self._ranks, self._background = team.foreground, team.background
         self._writer = partial(
-            StorageWriter, chunk_size=chunk_size, tuning=tuning, storage_options=storage_options
+            StorageWriter,
+            compress=compress,
+            chunk_size=chunk_size,
+            tuning=tuning,
+            storage_options=storage_options,
         )
         self._writer(self._root)
 

@@ -61,6 +61,7 @@ class StorageWriter(BaseWriter):
     Args:
         path: a folder or URL that all ranks share. `checkpoint_id` takes its place if given.
         metadata: plain values to store with the checkpoint; the coordinator's count.
+        compress: store floats in fewer bytes, bit for bit.
         chunk_size: the bytes under one checksum, and so the least that a later load reads of a tensor.
     """
 
@@ -69,11 +70,12 @@ class StorageWriter(BaseWriter):
         path: str | os.PathLike[str],
         *,
         metadata: Mapping[str, Any] | None = None,
+        compress: bool = False,
         chunk_size: int | str | None = None,
         tuning: Tuning | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._folder = Folder(_anchored(path), chunk_size, tuning, storage_options)
+        self._folder = Folder(_anchored(path), chunk_size, tuning, storage_options, compress)
         self._folder.destination()
         self._metadata = dict(metadata or {})
         self._save: JointSave | None = None

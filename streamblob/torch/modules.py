@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
@@ -37,6 +38,7 @@ def load_module(
     progress: Callable[[int, int], None] | None = None,
     format: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    cache: bool | str | os.PathLike[str] | None = None,
 ) -> Report:
     """Fill a module's parameters and buffers in place, and give memory to those on the meta device.
 
@@ -68,7 +70,12 @@ def load_module(
             saved = LoadedState(source, prefix, options, tally)
         else:
             opened = sync.open(
-                source, verify=verify, format=format, storage_options=storage_options, rebuild=True
+                source,
+                verify=verify,
+                format=format,
+                storage_options=storage_options,
+                cache=cache,
+                rebuild=True,
             )
             saved = StoredState(stack.enter_context(shared(peers, opened)), prefix, options, tally)
         return _fill(module, as_the_model_has_it(saved, module), strict, prefix, place, tally)

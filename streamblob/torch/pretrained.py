@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -30,6 +31,7 @@ def from_pretrained(
     progress: Callable[[int, int], None] | None = None,
     format: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    cache: bool | str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Any:
     """The model that `model_class.from_pretrained` would return, from weights in any format, checked.
@@ -65,6 +67,7 @@ def from_pretrained(
         request = Request(
             source=source,
             storage_options=storage_options,
+            cache=cache,
             format=format or ("torch" if options.pop("use_safetensors", None) is False else None),
             verify=verify,
             tuning=tuning,

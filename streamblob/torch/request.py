@@ -21,6 +21,7 @@ from .tally import Tally
 class Request:
     source: Any
     storage_options: Mapping[str, Any] | None
+    cache: bool | str | os.PathLike[str] | None
     format: str | None
     verify: Literal["auto", "require", "off"]
     tuning: Tuning | None
@@ -41,6 +42,7 @@ class Request:
             verify=self.verify,
             format=self.format,
             storage_options=self.storage_options,
+            cache=self.cache,
             rebuild=True,
             owner=owner,
             variant=self.variant,

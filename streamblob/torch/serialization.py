@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -30,6 +31,7 @@ def load(
     progress: Callable[[int, int], None] | None = None,
     format: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    cache: bool | str | os.PathLike[str] | None = None,
 ) -> Any:
     """Load a checkpoint in any format, nested as it was saved, with its checksums checked.
 
@@ -47,6 +49,7 @@ def load(
         "rebuild": rebuild,
         "format": format,
         "storage_options": storage_options,
+        "cache": cache,
     }
     read = partial(sync.load, source, framework="torch", tuning=tuning, progress=progress, **opening)
     if isinstance(map_location, str | torch.device):
@@ -56,7 +59,7 @@ def load(
         if device.type == "meta":
             return _on_meta(source, opening)
 
-    destination = cache(partial(_destination, map_location))
+    destination = functools.cache(partial(_destination, map_location))
     to_move: dict[str, torch.device] = {}
 
     def place(info: TensorInfo) -> Any:
@@ -70,7 +73,7 @@ def load(
     except DeviceError as error:
         raise DeviceError(f'{error}. To load onto the CPU here, pass map_location="cpu"') from None
     # Tensors hash by identity, so tied ones are moved once.
-    move = cache(torch.Tensor.to)
+    move = functools.cache(torch.Tensor.to)
     weights.update({name: move(weights[name], device) for name, device in to_move.items()})
     return weights.tree(keep_numpy=rebuild)
 

@@ -51,6 +51,7 @@ class Tally:
             self._reports[0] if self._reports else Report(verified=True),
             verified=all(report.verified for report in self._reports),
             unverified=names("unverified"),
+            repaired=names("repaired"),
             bytes_read=sum(report.bytes_read for report in self._reports),
             bytes_delivered=sum(report.bytes_delivered for report in self._reports),
             seconds=perf_counter() - self._started,

@@ -14,7 +14,7 @@ from .. import Tuning
 
 LOAD_FORMAT = "streamblob"
 
-_FOR_OPEN = ("verify", "format")
+_FOR_OPEN = ("verify", "format", "cache")
 _FOR_STREAM = ("verify", "device")
 _FOR_VLLM = ("enable_weights_track",)
 _OWN = ("weights", "weights_for", "storage_options", "storage_options_file", "tuning", "share")

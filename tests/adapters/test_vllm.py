@@ -81,6 +81,22 @@ def test_weights_come_from_a_url_and_only_for_that_model(build, tmp_path, served
     assert_same(kept, draft)
 
 
+def test_compressed_weights_are_fetched_once_through_the_cache(build, tmp_path):
+    from tests.sources.web_server import WebServer
+
+    sb.sync.save(file := tmp_path / "packed.sblob", save_llama(tmp_path / "far", 1), compress=True)
+    assert file.stat().st_size < 0.9 * (tmp_path / "far/model.safetensors").stat().st_size
+    save_llama(tmp_path / "local", 0)
+    expected = parameters(build(tmp_path / "far"))
+    with WebServer() as server:
+        server.files[file.name] = file.read_bytes()
+        flags = ours(weights=f"{server.url}/{file.name}", cache=tmp_path / "cache", verify="require")
+        for _ in range(2):
+            server.requests.clear()
+            assert_same(parameters(build(tmp_path / "local", *flags)), expected)
+        assert {end - start for start, end in server.ranges_of(file.name)} == {64}
+
+
 def test_secondary_weights_get_their_prefix(build, tmp_path):
     from vllm.model_executor.model_loader import get_model_loader
 

@@ -55,6 +55,7 @@ def folder(tmp_path):
     sb.sync.save(tmp_path / "m.sblob", model(), chunk_size=4096)
     sb.sync.save(tmp_path / "m.safetensors", model(), chunk_size=4096)
     sb.sync.save(tmp_path / "other.sblob", model(1), chunk_size=4096)
+    sb.sync.save(tmp_path / "packed.sblob", model(), chunk_size=4096, compress=True)
     save_file(model(), tmp_path / "bare.safetensors")
     save_file(model(1), tmp_path / "other.safetensors")
     torch.save(model(), tmp_path / "m.pt")
@@ -73,6 +74,10 @@ def whole_tensors(rank, folder):
         assert size(expected) <= sum(read) <= 1.1 * size(expected), name
         # A .pt file has one checksum for each tensor, so one rank reads all of the embedding.
         assert min(read) > 0 and (name == "m.pt" or max(read) < 0.35 * size(expected))
+
+    tensors, report = streamed(folder / "packed.sblob")
+    assert_same(tensors, expected)
+    assert sum(everyones(report.bytes_read)) <= 1.1 * (folder / "packed.sblob").stat().st_size
 
     weight = expected["embedding"]
     images = expected["layer.0"].reshape(4, 6, 16, 32).contiguous(memory_format=torch.channels_last)

@@ -9,6 +9,7 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -114,6 +115,25 @@ def test_all_of_three_ranks_fall_back_from_a_step_that_two_saved(tmp_path, harm)
     world.run(3, resume_at, tmp_path, None, 2)
     assert_same(sb.sync.series(tmp_path).load(framework="torch"), {"w": weight(3)})
     assert len(os.listdir(tmp_path)) == 4
+
+
+def save_compressed(rank, folder):
+    torch.manual_seed(0)
+    whole = torch.randn(512, 300).bfloat16()
+    mesh = init_device_mesh("cpu", (2,))
+    state = {"w": world.spread(whole, mesh, [Shard(0)])}
+    dcp.save(state, storage_writer=streamblob.torch.StorageWriter(folder / "one", compress=True))
+    with streamblob.torch.series(folder / "run", compress=True) as run:
+        run.save(1, state)
+    for path in (folder / "one", run.path(1)):
+        assert sum(each.stat().st_size for each in os.scandir(path)) < 0.8 * whole.nbytes
+        columns = {"w": world.spread(torch.zeros_like(whole), mesh, [Shard(1)])}
+        dcp.load(columns, storage_reader=streamblob.torch.StorageReader(path, verify="require"))
+        assert_same({"w": columns["w"].full_tensor()}, {"w": whole})
+
+
+def test_compressed_shares_load_in_other_slices(tmp_path):
+    world.run(2, save_compressed, tmp_path)
 
 
 def test_in_an_object_store(bucket):  # noqa: F811

@@ -506,6 +506,28 @@ def test_the_commands(tmp_path):
     assert [(each["step"], "damage" in each) for each in steps] == [(5, False), (10, True), (200, False)]
 
 
+def test_looking_up_steps_lists_the_folder_only_after_a_change(tmp_path, monkeypatch):
+    run, listings, listing = filled(tmp_path, range(5)), [], LocalPath.listing
+    monkeypatch.setattr(LocalPath, "listing", lambda path: listings.append(path) or listing(path))
+    assert [run.metrics(step) for step in run.steps()] == [{}] * 5 and len(listings) == 1
+    for steps in ([5], [6, 7, 8]):
+        filled(tmp_path, steps)
+        assert run.steps()[-1] == steps[-1]
+    shutil.rmtree(tmp_path)
+    filled(tmp_path, range(10, 19))
+    assert run.steps() == list(range(10, 19))
+
+
+def test_a_list_of_steps_over_the_limit_is_refused_and_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MAX_RECORD_BYTES", 600)
+    with pytest.raises(sb.FormatError, match=r"3 steps .* over the limit of 600"):
+        filled(tmp_path, [1, 2, 3])
+    run = sb.sync.series(tmp_path)
+    assert loaded(run) == 2
+    assert_tidy(run, tmp_path)
+    assert filled(tmp_path, [3], keep=2).steps() == [2, 3]
+
+
 def test_the_golden_series_opens_and_goes_on(tmp_path):
     run = sb.sync.series(shutil.copytree(GOLDEN, tmp_path / "run"), keep=1, keep_best=("loss", "min"))
     assert run.steps() == [10, 20, 30]

@@ -326,6 +326,22 @@ def test_the_least_recently_used_goes_first(web, own_cache, monkeypatch):
     assert [each.name[-13] for each in Cache(own_cache).objects()] == ["a", "c"]
 
 
+def test_a_full_cache_of_small_objects_is_not_listed_for_each_new_one(own_cache, monkeypatch):
+    monkeypatch.setenv("STREAMBLOB_CACHE_SIZE", str(2560 * 4096))
+    os.makedirs(folder := Cache(own_cache).folder)
+    for number in range(2560):
+        with open(path := f"{folder}/{number:032x}-{0:032x}", "wb") as file:
+            file.write(b"x")
+        os.utime(path, (0, 0))
+    cache, listings, listdir = Cache(own_cache), [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listings.append(path) or listdir(path))
+    for number in range(20):
+        cache.path_for(number, "version", cache_entry.Layout("name", 1))
+        with cache.room_for(4096):
+            pass
+    assert len(listings) <= 4 and len(listdir(folder)) <= 2560
+
+
 def test_a_model_over_the_limit_keeps_a_part(web, url, own_cache, monkeypatch, caplog):
     monkeypatch.setenv("STREAMBLOB_CACHE_SIZE", "2MB")
     load(url)

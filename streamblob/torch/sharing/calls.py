@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Literal
@@ -77,6 +78,7 @@ def stream(
     progress: Callable[[int, int], object] | None = None,
     format: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    cache: bool | str | os.PathLike[str] | None = None,
 ) -> Any:
     """`streamblob.sync.stream` of torch tensors, with the reading shared by the ranks of a group.
 
@@ -91,7 +93,12 @@ def stream(
         SourceError: the ranks see different files, or the group failed.
         StreamBlobError: as for `streamblob.load`; or another rank raised, or left the stream early.
     """
-    opening: dict[str, Any] = {"verify": verify, "format": format, "storage_options": storage_options}
+    opening: dict[str, Any] = {
+        "verify": verify,
+        "format": format,
+        "storage_options": storage_options,
+        "cache": cache,
+    }
     reading: dict[str, Any] = {
         "device": device,
         "select": select,

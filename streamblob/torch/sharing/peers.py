@@ -96,6 +96,7 @@ class Peers:
             verified=all(verified for rank in verdicts for verified, _ in rank),
             unverified=tuple({file: None for rank in verdicts for _, files in rank for file in files}),
             bytes_read=sum(each.bytes_read for each in own),
+            repaired=own[-1].repaired,
             stages=stages,
             **fields,
         )
