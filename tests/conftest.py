@@ -15,7 +15,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def fixtures():
     if not FIXTURES.is_dir():
-        pytest.skip("the sample checkpoints are not at ../shared/fixtures")
+        pytest.skip("needs files from writers that do not install here, at ../shared/fixtures")
     return FIXTURES
 
 

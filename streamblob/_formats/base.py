@@ -21,6 +21,11 @@ MAX_EXPANSION = 1032
 MAX_VIEW_BYTES = 4 << 30
 
 
+def limit_tensors(count: int, what: str = "tensors") -> None:
+    if count > MAX_TENSORS:
+        raise ValueError(f"{count} {what} are over the limit of {MAX_TENSORS}")
+
+
 class Input(NamedTuple):
     """A file to parse.
 

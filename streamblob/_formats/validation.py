@@ -12,7 +12,7 @@ import numpy as np
 from .._columns import Columns
 from .._manifest import Entry, Manifest, Storage, Tile, check_table
 from .._tensors.tree import DROP, count_values
-from .base import MAX_EXPANSION, MAX_TENSORS, MAX_VIEW_BYTES, Input
+from .base import MAX_EXPANSION, MAX_VIEW_BYTES, Input, limit_tensors
 
 _EXPANSION_VARIABLE = "STREAMBLOB_MAX_EXPANSION"
 
@@ -26,8 +26,7 @@ def _max_expansion() -> int:
 
 def validate(manifest: Manifest, source: Input) -> None:
     """Raises `TruncatedError` if the file is too short for it, and ValueError for any other fault."""
-    if len(manifest.entries) > MAX_TENSORS:
-        raise ValueError(f"{len(manifest.entries)} tensors are over the limit of {MAX_TENSORS}")
+    limit_tensors(len(manifest.entries))
     entries = manifest.entries
     end, stored, viewed = _of_columns(entries) if isinstance(entries, Columns) else _of_entries(entries)
     source.need(end)

@@ -15,7 +15,7 @@ from zlib_ng import zlib_ng
 from .._cancellation import check_cancelled
 from .._manifest import Check, Encoding, Extent, Storage
 from ..errors import ChecksumError, TruncatedError, checksum_failure
-from .base import MAX_EXPANSION, MAX_HEADER_BYTES, Input
+from .base import MAX_EXPANSION, MAX_HEADER_BYTES, Input, limit_tensors
 
 MAGIC = b"PK\x03\x04"
 END_MAGIC = b"PK\x05\x06"
@@ -84,6 +84,7 @@ class Archive:
         count, length, offset = self._find_directory()
         if length > MAX_HEADER_BYTES:
             raise ValueError(f"a zip directory of {length} bytes is over the limit of {MAX_HEADER_BYTES}")
+        limit_tensors(count, "zip members")
         listed = sorted(_listed(self._bytes(offset, length), start), key=lambda member: member.header)
         self.members = {member.name: member for member in listed}
         # Without zip64, some writers let the count wrap.

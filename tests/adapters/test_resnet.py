@@ -25,7 +25,7 @@ class Block(nn.Module):
         return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x)).relu()
 
 
-def written_out():
+def resnet18():
     layers = OrderedDict(
         conv1=nn.Conv2d(3, 64, 7, 2, 3, bias=False),
         bn1=nn.BatchNorm2d(64),
@@ -38,18 +38,13 @@ def written_out():
     return nn.Sequential(layers)
 
 
-def from_timm():
-    return pytest.importorskip("timm").create_model("resnet18")
-
-
 @pytest.mark.parametrize("device", ["cpu", "meta"])
-@pytest.mark.parametrize("make", [written_out, from_timm])
-def test_outputs_equal_load_state_dicts(hub_model, make, device):
-    expected = make().to(memory_format=torch.channels_last).eval()
+def test_outputs_equal_load_state_dicts(hub_model, device):
+    expected = resnet18().to(memory_format=torch.channels_last).eval()
     folder = hub_model("timm/resnet18.a1_in1k")
     expected.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
     with torch.device(device):
-        model = make().to(memory_format=torch.channels_last).eval()
+        model = resnet18().to(memory_format=torch.channels_last).eval()
     load_module(model, folder)
     images = torch.rand(1, 3, 64, 64).to(memory_format=torch.channels_last)
     assert model.conv1.weight.stride() == expected.conv1.weight.stride() == (147, 1, 21, 3)

@@ -1,9 +1,9 @@
 import json
 import os
-import shutil
 import tempfile
-from pathlib import Path
+from functools import partial
 
+import gguf
 import numpy as np
 import pytest
 import safetensors.torch
@@ -15,6 +15,7 @@ from streamblob.bench import machine
 from streamblob.bench.contenders import CONTENDERS
 from streamblob.bench.runner import run_benchmark
 from streamblob.bench.task import Contender
+from tests.formats.samples import write_gguf
 from tests.support import flip_bit, random_tensors
 
 pytestmark = pytest.mark.usefixtures("in_one_process")
@@ -119,14 +120,30 @@ def test_a_source_gets_a_verified_row_and_is_left_as_it_was(make, tmp_path, monk
     assert os.listdir("scratch") == []
 
 
+def quantized_gguf(path):
+    def add(writer):
+        writer.add_tensor("q", np.zeros((2, 34), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q8_0)
+
+    write_gguf(path, random_tensors(), add)
+
+
+def packed_safetensors(path):
+    safetensors.torch.save_file({"w": torch.ones(8, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)}, path)
+
+
 @pytest.mark.parametrize(
-    ("name", "baseline"),
-    [("gguf/split", "skipped"), ("gguf/floats.gguf", "ok"), ("safetensors/fp4_packed.safetensors", "ok")],
+    ("write", "baseline"),
+    [
+        (quantized_gguf, "skipped"),
+        (partial(write_gguf, tensors=random_tensors()), "ok"),
+        (packed_safetensors, "ok"),
+    ],
+    ids=["quantized", "floats", "packed"],
 )
-def test_other_formats(fixtures, name, baseline, tmp_path):
+def test_other_formats(write, baseline, tmp_path):
     """The baseline reads safetensors, which cannot hold GGUF's quantized blocks."""
-    source = Path(shutil.copytree((fixtures / name).parent, tmp_path / "copy")) / Path(name).name
-    rows = rows_of(source)
+    write(tmp_path / "model")
+    rows = rows_of(tmp_path / "model")
     assert (rows["streamblob"].status, rows["aiofiles"].status) == ("ok", baseline)
 
 

@@ -1,4 +1,8 @@
-"""Every sample checkpoint gives the values that its own writer or reader gave."""
+"""Files from the formats' own writers give the values that those writers' readers gave.
+
+They lie outside the repository. Without them each test here is skipped by name, and `test_conformance.py`
+still holds every format to files that it writes itself.
+"""
 
 import hashlib
 import json
@@ -6,11 +10,18 @@ import json
 import pytest
 
 import streamblob as sb
-from tests.conftest import FIXTURES
 from tests.support import TINY, raw_bytes
 
 SUFFIX = ".expected.json"
-CASES = sorted(str(path.relative_to(FIXTURES)).removesuffix(SUFFIX) for path in FIXTURES.glob(f"*/*{SUFFIX}"))
+FOLDERS = ["caffe2", "executorch", "gguf", "lbann", "mila", "numpy", "safetensors", "torch"]
+
+
+def cases_in(fixtures, folder):
+    cases = sorted(
+        f"{folder}/{path.name}".removesuffix(SUFFIX) for path in fixtures.glob(f"{folder}/*{SUFFIX}")
+    )
+    assert cases
+    return cases
 
 
 def expected_of(fixtures, case):
@@ -41,17 +52,17 @@ def described(weights):
     }
 
 
-def test_every_format_has_samples(fixtures):
-    folders = {"caffe2", "executorch", "gguf", "lbann", "mila", "numpy", "safetensors", "torch"}
-    assert {case.partition("/")[0] for case in CASES} >= folders
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_every_sample_gives_its_values(fixtures, folder):
+    for case in cases_in(fixtures, folder):
+        assert_gives_its_values(fixtures, case)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_a_sample_gives_its_values(fixtures, case):
+def assert_gives_its_values(fixtures, case):
     expected = expected_of(fixtures, case)
     weights = load(fixtures, case)
-    assert described(weights) == expected["tensors"]
-    assert described(load(fixtures, case, tuning=TINY)) == expected["tensors"]
+    assert described(weights) == expected["tensors"], case
+    assert described(load(fixtures, case, tuning=TINY)) == expected["tensors"], case
 
     if "strings" in expected:
         text = {name: v.decode() if isinstance(v, bytes) else v for name, v in weights.extras.items()}
@@ -64,12 +75,12 @@ def test_a_sample_gives_its_values(fixtures, case):
         assert weights.metadata["external"] == expected["external"]
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.startswith("gguf/")])
-def test_ggml_types_are_kept(fixtures, case):
-    with sb.sync.open(fixtures / case) as checkpoint:
-        kept = {name: info.quantization for name, info in checkpoint.tensors.items()}
-    types = {name: facts["type"] for name, facts in expected_of(fixtures, case)["ggml"].items()}
-    assert kept == {name: kind if kind.startswith("Q") else None for name, kind in types.items()}
+def test_ggml_types_are_kept(fixtures):
+    for case in cases_in(fixtures, "gguf"):
+        with sb.sync.open(fixtures / case) as checkpoint:
+            kept = {name: info.quantization for name, info in checkpoint.tensors.items()}
+        types = {name: facts["type"] for name, facts in expected_of(fixtures, case)["ggml"].items()}
+        assert kept == {name: kind if kind.startswith("Q") else None for name, kind in types.items()}, case
 
 
 @pytest.mark.parametrize("case", ["torch/training_plain.pt", "torch/training_namespace.pt"])

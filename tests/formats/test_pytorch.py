@@ -83,6 +83,16 @@ def test_views_load_with_their_values(layout, protocol):
     assert weights["channels_last"].stride() == tensors["channels_last"].stride()
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_every_dtype():
+    names = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64"
+    names += " complex32 complex64 complex128 float4_e2m1fn_x2"
+    names += " float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
+    bits = torch.randint(0, 2, (3, 32), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    tensors = {name: bits.clone().view(getattr(torch, name)) for name in names.split()}
+    assert_same(load(saved(tensors), tuning=TINY), tensors)
+
+
 class Colour(enum.Enum):
     RED = 1
 

@@ -143,7 +143,10 @@ class Sources:
         yield "hf://org/name/weights"
 
 
-@pytest.fixture(params=[name.removeprefix("as_") for name in vars(Sources) if name.startswith("as_")])
+KINDS = [name.removeprefix("as_") for name in vars(Sources) if name.startswith("as_")]
+
+
+@pytest.fixture(params=KINDS)
 def kind(request):
     return request.param
 
@@ -199,9 +202,9 @@ def test_another_writers_file_is_verified_only_if_the_source_vouches(call, kind)
     assert weights.report.verified == (kind == "hub")
 
 
-def test_damage_is_found(call, kind):
-    if kind == "hub":
-        pytest.skip("the hub would vouch for these bytes; test_hub.py damages a download")
+# The hub would vouch for these bytes; test_hub.py damages a download.
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "hub"])
+def test_damage_is_found(call):
     data = bytearray(saved("sblob"))
     data[data.index(TENSORS["layer.2"].tobytes()[:32]) + 5] ^= 1
     with pytest.raises(sb.ChecksumError) as caught:

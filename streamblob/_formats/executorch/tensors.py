@@ -6,7 +6,7 @@ import struct
 
 from ..._manifest import Manifest
 from .. import note
-from ..base import MAX_HEADER_BYTES, Input
+from ..base import MAX_HEADER_BYTES, Input, limit_tensors
 from .segments import Segments, read_info
 from .tables import Buffer, bounded
 
@@ -36,6 +36,7 @@ def parse(source: Input) -> Manifest:
 
     # Both layouts call themselves version 0, but only the old one has a fourth field.
     is_old = root.has(3)
+    limit_tensors(root.vector(2, 4)[1])
     segments = Segments(source, base, root.children(3 if is_old else 1))
     for tensor in root.children(2) if is_old else ():
         span = segments[tensor.number(4, "Uint32")].rest(tensor.number(5, "Uint64"))

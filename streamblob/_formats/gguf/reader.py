@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..._manifest import Entry, Fixes, Manifest, Storage
 from ..._tensors.info import MAX_RANK, TensorInfo
-from ..base import MAX_TENSORS, Input
+from ..base import Input, limit_tensors
 from .header import Header
 from .split import ALIGNMENT_KEY, DEFAULT_ALIGNMENT, LaterPart, is_later_part, padded, siblings
 
@@ -69,8 +69,7 @@ def parse(source: Input) -> Manifest:
     header = Header(source)
     tensor_count, pair_count = header.count(), header.count()
     header.expect(tensor_count, _LEAST_TENSOR_BYTES)
-    if tensor_count > MAX_TENSORS:
-        raise ValueError(f"{tensor_count} tensors are over the limit of {MAX_TENSORS}")
+    limit_tensors(tensor_count)
     metadata = _metadata(header, pair_count)
     rows = [_row(header) for _ in range(tensor_count)]
     unstated = is_later_part(metadata) and ALIGNMENT_KEY not in metadata

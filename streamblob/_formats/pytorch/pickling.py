@@ -15,7 +15,7 @@ import numpy as np
 
 from ..._tensors import serializers, standard_types, torch_layouts
 from ..._tensors.info import TensorInfo
-from ..._tensors.tree import NUMPY_ARRAY, Placeholder, Ref, are_atoms, map_leaves
+from ..._tensors.tree import NUMPY_ARRAY, Placeholder, Ref, map_leaves
 from ...errors import FormatError
 from .known import named
 from .views import STORAGE_DTYPES
@@ -24,6 +24,7 @@ _PROTOCOL = 2
 _STORAGE_KINDS = {dtype: kind for kind, dtype in STORAGE_DTYPES.items()}
 _QUANTIZED_KINDS = {kind.lower(): kind for kind in ("QInt8", "QUInt8", "QInt32", "QUInt4x2", "QUInt2x4")}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray)
+_NUMBERS = {type(None), bool, int, float}
 _FACTORIES = (list, dict, set, int, float)
 _NO_HOOKS = b"ccollections\nOrderedDict\n)R"
 
@@ -72,7 +73,7 @@ class _Pickler:
             return _plain(value)
         if kind is Ref:
             return self._tensor(*self._tensors[value.name])
-        if kind in (list, tuple) and are_atoms(value):
+        if kind in (list, tuple) and _NUMBERS.issuperset(map(type, value)):
             return _plain(value)
         if kind in (list, tuple, set, frozenset):
             items = [self.value(item, f"{name}{at}.") for at, item in enumerate(value)]

@@ -11,18 +11,21 @@ from typing import Any, BinaryIO
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from ..._manifest import Contents, Item
+from ..._manifest import Contents, Item, Storage
 from ..._tensors.dtypes import ELEMENT_SIZES
 from ..._tensors.tree import DROP, Ref, tensor_names
 from ...errors import FormatError
 from .. import note
 from ..base import Writer, refuse_beyond_tensors
 from ..ziparchive import CENTRAL_HEADER, END_MAGIC, LOCAL_HEADER, MAGIC, OVERFLOW, STORED, Member
-from . import pickling
+from . import pickles, pickling
+from .values import unfolded
+from .views import Views
 from .zipped import ALIGNMENT, NOTE, PICKLE, TORCH_FLAGS
 
 _TOP = "archive/"
 _ZIP64_VERSION = 45
+_SHORT_PICKLE = 1 << 20
 _DTYPES = [dtype for dtype in ELEMENT_SIZES if not dtype.startswith("void")]
 
 
@@ -36,6 +39,16 @@ def _pickle_of(contents: Contents) -> bytes:
     if contents.tree is not DROP and tensor_names(contents.tree).keys() != flat.keys():
         raise FormatError("nested values cannot be spread over several PyTorch files; .sblob shards can")
     return pickling.dumps(flat if contents.tree is DROP else contents.tree, tensors)
+
+
+def _require_loadable(pickle: bytes) -> None:
+    """The reader has limits of its own, and counts keys too. Only reading tells whether a long one passes."""
+    if len(pickle) > _SHORT_PICKLE:
+        views = Views(lambda _, count, element_size: Storage(count * element_size))
+        try:
+            unfolded(pickles.read(pickle).root, views, len(pickle), rebuild=False)
+        except ValueError as error:
+            raise FormatError(f"this PyTorch file could not be loaded again: {error}") from error
 
 
 class TorchWriter(Writer):
@@ -57,7 +70,7 @@ class TorchWriter(Writer):
     def check(cls, contents: Contents) -> None:
         refuse_beyond_tensors(Contents(contents.items), "a PyTorch file", _DTYPES)
         note.check(contents, "a PyTorch file")
-        _pickle_of(contents)
+        _require_loadable(_pickle_of(contents))
 
     @classmethod
     def adapt_metadata(cls, metadata: Mapping[str, Any]) -> dict[str, Any]:

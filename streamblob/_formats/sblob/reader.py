@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._manifest import Manifest
 from ...errors import TruncatedError
-from ..base import Input
+from ..base import Input, limit_tensors
 from . import values
 from .records import (
     END_BYTES,
@@ -58,7 +58,10 @@ def _read_index(source: Input, *, size_is_known: bool) -> tuple[int, Any]:
     if end_at - index_at > HEAD_BYTES + MAX_PAYLOAD_BYTES:
         raise ValueError(f"an index of {end_at - index_at} bytes is over the limit of {MAX_PAYLOAD_BYTES}")
     record = source.read(index_at, end_at - index_at)
-    return index_at, json.loads(checked_payload(record, Kind.INDEX, index_at, source.name))
+    text = checked_payload(record, Kind.INDEX, index_at, source.name)
+    # Parsing so many would take long. Inside a JSON string these quotes are escaped.
+    limit_tensors(record.count(b'{"names":['))
+    return index_at, json.loads(text)
 
 
 def add_values(manifest: Manifest, index: Any) -> None:
