@@ -24,71 +24,84 @@ static i64 split_plainly(const u8 *symbols, int bits, i64 count, const u8 *code_
 }
 
 #ifdef FOR_VECTORS
-typedef u8 Bytes __attribute__((vector_size(16), aligned(1), may_alias));
-typedef u16 Halves __attribute__((vector_size(16)));
-typedef u64 Words __attribute__((vector_size(16)));
-
-#define EACH_BIT ((Bytes){1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128})
-// An index of 128 or more gives zero.
+// A vector is one or two lanes of 16 bytes. Shuffles stay within a lane, and an index of 128 or more gives zero.
 #if defined(__x86_64__)
-#define SHUFFLE(bytes, index) ((Bytes)_mm_shuffle_epi8((__m128i)(bytes), (__m128i)(index)))
-#define MASK_OF(flags) ((u32)_mm_movemask_epi8((__m128i)(flags)))
+#define WIDTH 32
+typedef any_u32 Mask;
+#define SHUFFLE(bytes, index) ((Bytes)_mm256_shuffle_epi8((__m256i)(bytes), (__m256i)(index)))
+#define LANES(first, second) ((Bytes)_mm256_loadu2_m128i((const void *)(second), (const void *)(first)))
+#define MASK_OF(flags) ((u32)_mm256_movemask_epi8((__m256i)(flags)))
+#define BY_WORD(a, b, c, d) ((Bytes)(Words){a, b, c, d})
+#define GATHERED(bytes, order) _mm_shuffle_epi8(_mm_loadl_epi64((const void *)(bytes)), _mm_loadl_epi64((const void *)(order)))[0]
 #else
+#define WIDTH 16
+typedef any_u16 Mask;
 #define SHUFFLE(bytes, index) ((Bytes)vqtbl1q_u8((uint8x16_t)(bytes), (uint8x16_t)(index)))
-INLINE u32 MASK_OF(Bytes flags) { return vaddv_u8(vget_low_u8(flags & EACH_BIT)) | (u32)vaddv_u8(vget_high_u8(flags & EACH_BIT)) << 8; }
+#define LANES(first, second) (*(const Bytes *)(first))
+#define MASK_OF(flags) (vaddv_u8(vget_low_u8((flags) & EACH_BIT)) | (u32)vaddv_u8(vget_high_u8((flags) & EACH_BIT)) << 8)
+#define BY_WORD(a, b, c, d) ((Bytes)(Words){a, b})
+#define GATHERED(bytes, order) ((uint64x1_t)vtbl1_u8(vld1_u8(bytes), vld1_u8((const u8 *)(order))))[0]
 #endif
+typedef u8 Bytes __attribute__((vector_size(WIDTH), aligned(1), may_alias));
+typedef u32 Quads __attribute__((vector_size(WIDTH)));
+typedef u64 Words __attribute__((vector_size(WIDTH)));
 
-// By a mask of 8 bits: shuffles that spread bytes out to its places, and that gather them from there.
-static u64 spread[256], gather[256];
+#define ONES 0x0101010101010101ull
+#define EACH_BIT ((Bytes)((Words){0} + 0x8040201008040201))
+
+// By a mask of 8 bits: the shuffle that gathers bytes from its places.
+static u64 gather[256];
 
 __attribute__((constructor)) static void tabulate(void) {
     for (int mask = 0; mask < 256; mask++)
-        for (u64 place = 0, taken = 0; place < 8; place++) {
-            spread[mask] |= (mask >> place & 1 ? taken : 128) << 8 * place;
+        for (u64 place = 0, taken = 0; place < 8; place++)
             if (mask >> place & 1) gather[mask] |= place << 8 * taken++;
-        }
 }
 
 FOR_VECTORS INLINE void expand_by_vectors(const u8 *codes, int bits, i64 count, const u8 *table, const u8 *escaped, u8 *symbols) {
-    const Bytes halves = {0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1};
+    const Bytes entries = LANES(table, table);
     for (i64 group = 0; group < count; group += 64, codes += 8 * bits)
-        for (int quarter = 0; quarter < 4; quarter++) {
-            Bytes code = {0}, found = {0};
-            u32 escapes = 0xFFFF;
+        for (int part = 0; part < 64 / WIDTH; part++) {
+            Bytes code = {0}, is_escape = ~code, found = {0};
+            u32 escapes = ~0u;
             for (int bit = 0; bit < bits; bit++) {
-                u16 plane = *(const any_u16 *)(codes + 8 * bit + 2 * quarter);
-                code |= (Bytes)((SHUFFLE((Halves){plane}, halves) & EACH_BIT) == EACH_BIT) & (u8)(1 << bit);
-                escapes &= plane;
+                u32 plane = ((const Mask *)(codes + 8 * bit))[part];
+                Bytes is_set = (Bytes)((SHUFFLE((Quads){0} + plane, BY_WORD(0, ONES, 2 * ONES, 3 * ONES)) & EACH_BIT) == EACH_BIT);
+                code |= is_set & (u8)(1 << bit), is_escape &= is_set, escapes &= plane;
             }
-            if (bits <= 4) found = SHUFFLE(*(const Bytes *)table, code);
+            if (bits <= 4) found = SHUFFLE(entries, code);
             else
-                for (u8 part = 0; part < 1 << bits; part += 16)
-                    found |= SHUFFLE(*(const Bytes *)(table + part), code & 15) & (Bytes)((code & 48) == part);
-            Words order = {spread[escapes & 255], spread[escapes >> 8] + 0x0101010101010101 * __builtin_popcount(escapes & 255)};
-            *(Bytes *)(symbols + group + 16 * quarter) = found | SHUFFLE(*(const Bytes *)escaped, order);
+                for (u8 first = 0; first < 1 << bits; first += 16)
+                    found |= SHUFFLE(LANES(table + first, table + first), code & 15) & (Bytes)((code & 48) == first);
+            // Minus the number of escapes up to each place of a lane.
+            Bytes sum = is_escape + (Bytes)((Words)is_escape << 8);
+            sum += (Bytes)((Words)sum << 16);
+            sum += (Bytes)((Words)sum << 32);
+            sum += SHUFFLE(sum, BY_WORD(128 * ONES, 7 * ONES, 128 * ONES, 7 * ONES));
+            Bytes later = LANES(escaped, escaped + __builtin_popcount(escapes & 0xFFFF));
+            ((Bytes *)(symbols + group))[part] = found | SHUFFLE(later, ~(sum & is_escape));
             escaped += __builtin_popcount(escapes);
         }
 }
 
 FOR_VECTORS INLINE i64 split_by_vectors(const u8 *symbols, int bits, i64 count, const u8 *code_of, u8 *codes, u8 *escaped) {
-    u8 *next = escaped, looked_up[512];
-    for (i64 at = 0; at < count; at += 16) {
-        // Far enough ahead that the single stores have landed before they are loaded together.
-        if (at % 512 == 0)
-            for (i64 i = 0; i < MIN(512, count - at); i++) looked_up[i] = code_of[symbols[at + i]];
-        Bytes code = *(const Bytes *)(looked_up + at % 512);
-        u32 escapes = 0xFFFF;
-        for (int bit = 0; bit < bits; bit++) {
-            u32 plane = MASK_OF((Bytes)((code & (u8)(1 << bit)) == (u8)(1 << bit)));
-            *(any_u16 *)(codes + (at / 64 * bits + bit) * 8 + at % 64 / 8) = (u16)plane;
-            escapes &= plane;
+    u8 *next = escaped, escape = (u8)((1 << bits) - 1), table[64];
+    for (int symbol = 0; symbol < 256; symbol++) table[code_of[symbol]] = (u8)symbol;
+    for (i64 group = 0; group < count; group += 64, codes += 8 * bits)
+        for (int part = 0; part < 64 / WIDTH; part++, symbols += WIDTH) {
+            // The bits that are clear in each symbol's code. For two bits, the compiler unrolls all this.
+            Bytes given = *(const Bytes *)symbols, clear = {0};
+            for (u8 code = 0; code < escape; code++) clear |= (Bytes)(given == table[code]) & (u8)~code;
+            u32 escapes = ~0u;
+            for (int bit = 0; bit < bits; bit++) {
+                u32 plane = MASK_OF((Bytes)((clear & (u8)(1 << bit)) == 0));
+                ((Mask *)(codes + 8 * bit))[part] = (Mask)plane, escapes &= plane;
+            }
+            for (int at = 0; at < WIDTH; at += 8, escapes >>= 8) {
+                *(any_u64 *)next = (u64)GATHERED(symbols + at, gather + (escapes & 255));
+                next += __builtin_popcount(escapes & 255);
+            }
         }
-        Words order = {gather[escapes & 255], gather[escapes >> 8] + 0x0808080808080808};
-        Words taken = (Words)SHUFFLE(*(const Bytes *)(symbols + at), order);
-        *(any_u64 *)next = taken[0];
-        *(any_u64 *)(next + __builtin_popcount(escapes & 255)) = taken[1];
-        next += __builtin_popcount(escapes);
-    }
     return next - escaped;
 }
 #endif
