@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._tensors.dtypes import numpy_dtype
+from .._tensors.dtypes import numpy_dtype, raw_dtype
 from .._tensors.info import TensorInfo, dense_strides
 from .._tensors.memory import Memory
 from ..errors import DeviceError
@@ -54,7 +54,8 @@ def allocate_all(
 
 
 def _maker(info: TensorInfo, place: Place, caller: Caller) -> _Maker:
-    shape, dtype = info.shape, numpy_dtype(info.dtype)
+    shape, is_numpy = info.shape, place.framework == "numpy"
+    dtype = numpy_dtype(info.dtype) if is_numpy and not place.holds_bits else raw_dtype(info.dtype)
     strides = dense_strides(shape, info.dim_order, info.element_size) if info.nbytes else None
 
     def numpy_array(ours: NDArray[np.uint8] | None) -> tuple[Any, int]:
@@ -66,7 +67,7 @@ def _maker(info: TensorInfo, place: Place, caller: Caller) -> _Maker:
             cuda.use_gpu(place.gpu)
         elif place.pinned:
             ours = _pinned_bytes(info.nbytes, caller)
-        if place.framework == "numpy":
+        if is_numpy:
             return numpy_array(ours)
         if place.framework == "torch":
             tensor = _torch_tensor(info, place, caller, ours)
@@ -75,7 +76,7 @@ def _maker(info: TensorInfo, place: Place, caller: Caller) -> _Maker:
         array = _cupy_array(info, place.gpu, caller)
         return array, array.data.ptr
 
-    return numpy_array if place == Place("numpy") else any_array
+    return numpy_array if is_numpy and place.is_pageable else any_array
 
 
 def _cupy_array(info: TensorInfo, gpu: int, caller: Caller) -> Any:

@@ -15,13 +15,16 @@ from .caller import Caller
 DeviceOption = str | Callable[[TensorInfo], Any] | Any
 
 _DEVICE = re.compile(r"cpu(:0)?|pinned|saved|cuda(?::(\d{1,6}))?")
-_FRAMEWORKS = (None, "numpy", "cupy", "torch")
+# The default framework, for arrays that no user sees: on the host they hold bits, whatever the dtype.
+BITS = "bits"
+_FRAMEWORKS = (None, BITS, "numpy", "cupy", "torch")
 
 
 class Place(NamedTuple):
     framework: str
     gpu: int | None = None
     pinned: bool = False
+    holds_bits: bool = False
 
     @property
     def is_pageable(self) -> bool:
@@ -43,9 +46,10 @@ class Placement:
         on_gpu = self._fixed.startswith("cuda")
         if self._fixed != "saved" and framework == ("numpy" if on_gpu else "cupy"):
             raise ValueError(f"framework={framework!r} cannot hold tensors on device={self._fixed!r}")
-        self._framework = framework
+        self._holds_bits = framework == BITS
+        self._framework = None if self._holds_bits else framework
         self._places: dict[str, Place] = {}
-        self.caller = Caller.capture([] if self._fixed.startswith("cpu") else None, framework)
+        self.caller = Caller.capture([] if self._fixed.startswith("cpu") else None, self._framework)
 
     @property
     def goes_by_name(self) -> bool:
@@ -77,13 +81,16 @@ class Placement:
         else:
             if name == "pinned":
                 cuda.require_gpu(self.caller.current_gpu)
-            place = Place("torch" if self._framework == "torch" else "numpy", pinned=name == "pinned")
+            framework = "torch" if self._framework == "torch" else "numpy"
+            place = Place(framework, pinned=name == "pinned", holds_bits=self._holds_bits)
         self._places[name] = place
         return place
 
 
 def require_dtype(info: TensorInfo, place: Place) -> None:
     """Refuse a type that the framework lacks, rather than deliver integers in disguise."""
+    if place.holds_bits:
+        return
     if info.dtype.startswith("void") and place.framework != "numpy":
         raise MismatchError(
             f"{info.name!r} holds bits whose type the file does not record; load it with NumPy and view"

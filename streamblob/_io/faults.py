@@ -8,7 +8,7 @@ from __future__ import annotations
 import errno
 import os
 import re
-from http.client import responses
+from http import HTTPStatus
 
 from ..errors import SourceError
 
@@ -20,6 +20,7 @@ NO_CREDENTIALS = (
 # The second is how Azure reports a delete, inside the 202 of its batch.
 _STATUS = re.compile(r"(?:non-2xx status code:|\(code:) (\d{3})")
 _CODE = re.compile(r"<Code>(\w{1,60})</Code>")
+_PHRASES: dict[int | None, str] = {status: status.phrase for status in HTTPStatus}
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504, *range(520, 530)}
 # These come with a 400, or in the body of a 200.
 _PASSING_CODES = {"RequestTimeout", "Throttling", "IDPCommunicationError", "InternalError", "SlowDown"}
@@ -73,7 +74,7 @@ def worded(error: BaseException, name: str, endpoint: str) -> Exception:
         return made
 
     passing = status in _PASSING_STATUSES or code in _PASSING_CODES
-    answer = " ".join(filter(None, (str(status or ""), responses.get(status), code and f"({code})")))
+    answer = " ".join(filter(None, (str(status or ""), _PHRASES.get(status), code and f"({code})")))
     if _METADATA_SERVICE.search(text) and not passing:
         hint = "To use a login on this machine, install streamblob[s3], [gcs] or [azure]"
         return fault(f"{NO_CREDENTIALS}. {hint}", passing=not status, lacks_credentials=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._catalog import Catalog
 from .._devices.caller import Caller
-from .._devices.placement import Placement
+from .._devices.placement import BITS, Placement
 from .._manifest import Contents, Item
 from .._meter import Meter
 from .._plan.outputs import delivered_info, fresh_outputs
@@ -36,7 +36,7 @@ async def rewrite(
     """Stream a catalog's tensors into a destination; return the names of the files written."""
     choice, tree = (reshaped.choice, reshaped.tree) if reshaped else (None, catalog.tree)
     wanted = await in_worker(wanted_from, catalog, choice)
-    placement = Placement("cpu", None)
+    placement = Placement("cpu", BITS)
     tuning = destination.tuning
 
     async def fill(items: Sequence[Item], write: Write) -> None:

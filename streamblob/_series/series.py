@@ -20,7 +20,8 @@ from .._io.locate import locate
 from .._report import Report
 from .._save.destination import Destination
 from .._save.values import Values
-from .._tensors.dtypes import numpy_dtype
+from .._tensors.dtypes import FROM_ML_DTYPES
+from .._tensors.memory import framework_of
 from .._tuning import Tuning
 from .._workers import in_worker
 from ..errors import FormatError, some_of
@@ -86,8 +87,7 @@ class _Series(SeriesBase):
             snapshot = yield from self._room_for(new.step)
             origin = InMemory(values, "off")
             yield from off_the_loop(self._refuse_unsavable, origin.values)
-            in_numpy = all(numpy_dtype(item.info.dtype) is not None for item in origin.values.items)
-            copied = yield from snapshot.take(origin, "numpy" if in_numpy else "torch")
+            copied = yield from snapshot.take(origin, _framework_for(origin.values))
             self._queue(new, Job(partial(self._write, new, snapshot, copied)), snapshot)
 
     def _refuse_unsavable(self, values: Values) -> None:
@@ -175,3 +175,10 @@ class BlockingSeries(_Series):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         follow_blocking(self._close(error))
+
+
+def _framework_for(values: Values) -> str:
+    """NumPy, unless torch's tensors would need ml_dtypes there and torch can hold all the others."""
+    memories = values.memories.values()
+    lacking = any(each.dtype in FROM_ML_DTYPES and framework_of(each.owner) == "torch" for each in memories)
+    return "torch" if lacking and not any(each.dtype.startswith("void") for each in memories) else "numpy"

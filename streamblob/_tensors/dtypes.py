@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-import ml_dtypes  # Slow, and holds the GIL: put off until a load, it would stall the caller's event loop.
 import numpy as np
 
 # The voids are what NumPy's files make of bfloat16 and fp8: bits whose type was not recorded.
@@ -20,6 +19,9 @@ _NAMES_BY_SIZE = {
 ELEMENT_SIZES = {name: size for size, names in _NAMES_BY_SIZE.items() for name in names.split()}
 CASTABLE = frozenset({"float16", "bfloat16", "float32", "float64"})
 PACKED = frozenset({"float4_e2m1fn_x2"})
+FROM_ML_DTYPES = frozenset(
+    name for name in ELEMENT_SIZES if name.startswith(("bfloat16", "float8", "complex32"))
+)
 
 
 def dtype_name(dtype: Any) -> str:
@@ -44,8 +46,11 @@ def numpy_dtype(name: str) -> np.dtype[Any] | None:
         return np.dtype(np.uint8)
     if name.startswith("void"):
         return np.dtype(f"V{ELEMENT_SIZES[name]}")
-    scalar = getattr(ml_dtypes, name, None) or getattr(np, name, None)
-    return None if scalar is None else np.dtype(scalar)
+    if name not in FROM_ML_DTYPES:
+        return np.dtype(name)
+    import ml_dtypes  # It can take seconds, so only those who get such an array pay for it.
+
+    return np.dtype(getattr(ml_dtypes, name)) if hasattr(ml_dtypes, name) else None
 
 
 @cache

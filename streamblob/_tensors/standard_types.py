@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from . import torch_layouts
-from .dtypes import ELEMENT_SIZES, numpy_dtype
+from .dtypes import ELEMENT_SIZES, dtype_name, numpy_dtype
 from .memory import framework_of
 from .tree import NUMPY_ARRAY, Placeholder, Ref
 
@@ -215,7 +215,7 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "python.Path": pathlib.Path,
     "python.BytesIO": io.BytesIO,
     "python.Random": _python_random,
-    "numpy.dtype": lambda name: {each: numpy_dtype(each) for each in ELEMENT_SIZES}[name],
+    "numpy.dtype": lambda name: numpy_dtype(dtype_name(str(name))),
     "numpy.Generator": lambda state: np.random.Generator(_bit_generator(state)),
     "numpy.RandomState": _random_state,
     NUMPY_ARRAY: lambda tensor: tensor,

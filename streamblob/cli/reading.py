@@ -8,6 +8,7 @@ import typer
 
 import streamblob as sb
 
+from .._devices.placement import BITS
 from . import audit, options, series
 from .output import (
     counted,
@@ -43,7 +44,7 @@ def load(
         with progress_bar("Loading") as progress:
             given: dict[str, Any] = {
                 "device": options.device_of(device),
-                "framework": framework,
+                "framework": framework or BITS,
                 "dtype": options.dtype_of(dtype),
                 "select": options.matcher(select),
                 "verify": verify,

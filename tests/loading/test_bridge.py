@@ -74,11 +74,6 @@ def test_every_call_has_a_blocking_twin_with_the_same_options():
         assert getattr(sb, name).__doc__
 
 
-def test_the_import_is_light():
-    code = "import streamblob, sys; print(*{'torch', 'cupy', 'obstore', 'rich', 'google'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
-
-
 @on_both_loops
 def test_load_and_stream_with_progress_on_the_callers_thread(model, backend):
     path, tensors = model

@@ -1,0 +1,51 @@
+"""Slow imports are left to those who need them."""
+
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import streamblob as sb
+
+COMMANDS = """
+from streamblob.cli import app
+for command in (
+    "load m.sblob", "load m.sblob --stream --dtype float32", "inspect m.sblob --stats",
+    "verify m.sblob --finite", "convert m.sblob m.safetensors", "convert m.sblob packed.sblob --compress",
+    "seal m.safetensors", "diff m.sblob m.safetensors",
+):
+    assert not app(command.split(), standalone_mode=False), command
+"""
+WITH_TORCH = """
+import streamblob as sb
+weights = dict(sb.sync.load("m.sblob", framework="torch"))
+sb.sync.save("copy/", sb.sync.snapshot(weights))
+sb.sync.load_into("copy/", weights)
+with sb.sync.series("run") as run:
+    run.save(1, weights)
+    run.wait()
+    run.load(framework="torch").tree()
+"""
+
+
+def imported_by(code, folder):
+    sb.sync.save(folder / "m.sblob", {"w": np.ones(99, ml_dtypes.bfloat16)})
+    command = [sys.executable, "-c", f"{code}\nimport sys; print('', *sys.modules)"]
+    return set(subprocess.check_output(command, cwd=folder, text=True).splitlines()[-1].split())
+
+
+def test_the_import_is_light(tmp_path):
+    heavy = {"torch", "cupy", "obstore", "rich", "google", "ml_dtypes", "email"}
+    assert not heavy & imported_by("import streamblob", tmp_path)
+
+
+def test_commands_need_no_ml_dtypes_for_bfloat16(tmp_path):
+    assert not {"ml_dtypes", "torch"} & imported_by(COMMANDS, tmp_path)
+
+
+@pytest.mark.slow
+def test_nor_do_torchs_users(tmp_path):
+    pytest.importorskip("torch")
+    assert "ml_dtypes" not in imported_by(WITH_TORCH, tmp_path)
