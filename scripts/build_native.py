@@ -11,6 +11,8 @@ LIBRARY = FOLDER / "libstreamblob.so"
 SOURCES = sorted(map(str, FOLDER.glob("*.c")))
 FLAGS = ["-std=gnu11", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
 ZIG = [sys.executable, "-m", "ziglang", "cc"]
+# The oldest C library that a published wheel runs on.
+GLIBC = "2.17"
 
 
 def system_compiler():
@@ -23,9 +25,11 @@ def system_compiler():
     return compiler
 
 
-def build(library, *flags):
+def build(library, *flags, machine=None):
+    """With a `machine`, such as aarch64, it is for any Linux of that kind that has glibc."""
     # Left alone, zig builds for this very processor.
-    compiler = system_compiler() or [*ZIG, "-mcpu=baseline", "-s"]
+    zig = [*ZIG, "-mcpu=baseline", "-s"]
+    compiler = [*zig, "-target", f"{machine}-linux-gnu.{GLIBC}"] if machine else system_compiler() or zig
     # Renamed into place, because a process that has the old file mapped would crash on a rewritten one.
     partial = library.with_suffix(f".{os.getpid()}.so")
     subprocess.run([*compiler, *FLAGS, *flags, "-shared", *SOURCES, "-o", partial], check=True)

@@ -1,38 +1,61 @@
-"""Install the wheel, and the last commit by its git URL, each with no extras in a fresh environment."""
+"""Build what is published. Outside the checkout, install the wheel, the sdist and the last commit by its git
+URL, with no extras, and load a model with each. Only the last has a C compiler to use.
+"""
 
+import os
+import platform
 import subprocess
 import sys
+import tarfile
 import tempfile
 import venv
+import zipfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from build_dist import MACHINES, ROOT, build_all
+
+ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 MAIN_JOB = """
-import importlib.resources, numpy as np, streamblob as sb
+import importlib.resources, ml_dtypes, numpy as np, streamblob as sb
 assert "site-packages" in sb.__file__ and (importlib.resources.files(sb) / "py.typed").is_file()
-sb.sync.save("model/", {"w": np.arange(2_000_000)})
-weights = sb.sync.load("model/", verify="require")
-assert (weights["w"] == np.arange(2_000_000)).all()
+assert "run_jobs" in sb._native.kernel_source()
+saved = np.random.default_rng(0).standard_normal(2_000_000, np.float32)
+sb.sync.save("model/", {"w": saved}, compress=True)
+loaded = sb.sync.load("model/", dtype="bfloat16", verify="require")["w"]
+assert loaded.tobytes() == saved.astype(ml_dtypes.bfloat16).tobytes()
 """
 
 
-def check(requirement, folder):
-    venv.create(folder / "env")
-    python, command = folder / "env/bin/python", folder / "env/bin/streamblob"
-    for step in (
-        [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", requirement],
-        [python, "-c", MAIN_JOB],
-        [command, "convert", "model", "model.sblob"],
-        [command, "verify", "model.sblob"],
-    ):
-        subprocess.run(step, cwd=folder, check=True)
-    print(f"{requirement} works")
+def check_contents(dist):
+    with tarfile.open(*dist.glob("*.tar.gz")) as sdist:
+        assert not [name for name in sdist.getnames() if name.endswith(".so")]
+    for machine in MACHINES:
+        with zipfile.ZipFile(*dist.glob(f"*-py3-none-manylinux_*_{machine}.whl")) as wheel:
+            (library,) = (name for name in wheel.namelist() if name.endswith(".so"))
+            assert wheel.read(library)[18] == ELF_MACHINES[machine]
+
+
+def check_install(requirement, programs, *, has_compiler):
+    pip = [sys.executable, "-m", "pip", "--python", programs / "python", "--quiet"]
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.environ["PATH"] if has_compiler else folder
+        for step in (
+            [*pip, "install", requirement],
+            [programs / "python", "-c", MAIN_JOB],
+            [programs / "streamblob", "convert", "model", "model.safetensors"],
+            [programs / "streamblob", "verify", "model.safetensors"],
+            [*pip, "uninstall", "--yes", "streamblob"],
+        ):
+            settings = os.environ | {"PATH": path, "PYTHONPATH": "", "CC": ""}
+            subprocess.run(step, cwd=folder, env=settings, check=True)
+    print(f"{requirement} works", flush=True)
 
 
 with tempfile.TemporaryDirectory() as name:
-    scratch = Path(name)
-    subprocess.run(
-        [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", scratch, ROOT], check=True
-    )
-    check(next(scratch.glob("*.whl")), scratch / "wheel")
-    check(f"git+{ROOT.as_uri()}", scratch / "git")
+    dist, environment = Path(name, "dist"), Path(name, "env")
+    build_all(dist)
+    check_contents(dist)
+    venv.create(environment)
+    for built in (*dist.glob(f"*_{platform.machine()}.whl"), *dist.glob("*.tar.gz")):
+        check_install(built, environment / "bin", has_compiler=False)
+    check_install(f"git+{ROOT.as_uri()}", environment / "bin", has_compiler=True)

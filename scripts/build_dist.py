@@ -1,0 +1,23 @@
+"""Build the sdist, and wheels for x86-64 and AArch64 Linux, into dist/ or the folder given."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+MACHINES = ("x86_64", "aarch64")
+
+
+def build_all(folder):
+    for target, machine in [("sdist", ""), *(("wheel", machine) for machine in MACHINES)]:
+        subprocess.run(
+            [sys.executable, "-m", "hatchling", "build", "--target", target, "--directory", folder],
+            cwd=ROOT,
+            env=os.environ | {"STREAMBLOB_WHEEL_MACHINE": machine},
+            check=True,
+        )
+
+
+if __name__ == "__main__":
+    build_all(Path(sys.argv[1]).resolve() if sys.argv[1:] else ROOT / "dist")
