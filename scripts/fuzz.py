@@ -1,12 +1,14 @@
-"""Load mutations of valid files of every format, each under a cap on time and memory.
+"""Load mutations of valid files of every format, a series and the cache, under a cap on time and memory.
 
-The only good outcomes are a load and a StreamBlobError. Files with any other are kept.
+The only good outcomes are a load and a StreamBlobError. What gave any other is kept.
 """
 
 import argparse
 import faulthandler
 import itertools
+import logging
 import os
+import re
 import resource
 import shutil
 import sys
@@ -16,7 +18,9 @@ import traceback
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from tests import fuzzed_folders
 from tests.formats import fuzzing
+from tests.sources.web_server import WebServer
 
 SLOW_SECONDS, HUNG_SECONDS = 5, 60
 # Room for the views that a small file may expand to, which is a stated limit.
@@ -28,17 +32,17 @@ def cap_memory():
     resource.setrlimit(resource.RLIMIT_DATA, (in_use + MEMORY_BYTES,) * 2)
 
 
-def fault_in(path, format_name, seed):
+def fault_in(name, attempt, seed):
     faulthandler.dump_traceback_later(HUNG_SECONDS, exit=True)
     started = time.process_time()
     try:
-        fuzzing.exercise(path, format_name, seed)
+        attempt(seed)
     except Exception as error:
         where = traceback.extract_tb(error.__traceback__)[-1]
         return f"{type(error).__name__} at {Path(where.filename).name}:{where.lineno}"
     finally:
         faulthandler.cancel_dump_traceback_later()
-    return f"slow: {path.name}" if time.process_time() - started > SLOW_SECONDS else None
+    return f"slow: {name}" if time.process_time() - started > SLOW_SECONDS else None
 
 
 def main():
@@ -46,23 +50,25 @@ def main():
     parser.add_argument("samples", nargs="*", type=Path, help="more valid files to start from")
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--only", default="", help="a pattern of names, such as 'sblob|series|cache'")
     options = parser.parse_args()
+    logging.disable(logging.WARNING)
     folder = Path(tempfile.mkdtemp(prefix="streamblob-fuzz-"))
     print(f"working in {folder}", flush=True)
-    corpus = [*fuzzing.corpus(folder), *((path.name, None, path.read_bytes()) for path in options.samples)]
+    trials = fuzzing.trials(folder, options.samples) | fuzzed_folders.trials(folder, WebServer())
+    trials = {name: attempt for name, attempt in trials.items() if re.search(options.only, name)}
     cap_memory()
     faults, count = set(), 0
     deadline = time.monotonic() + 60 * options.minutes
     for seed in itertools.takewhile(
         lambda _: time.monotonic() < deadline, itertools.count(options.first_seed)
     ):
-        for name, format_name, data in corpus:
-            (folder / name).write_bytes(fuzzing.mutate(name, data, seed))
+        for name, attempt in trials.items():
             count += 1
-            if (fault := fault_in(folder / name, format_name, seed)) and fault not in faults:
+            if (fault := fault_in(name, attempt, seed)) and fault not in faults:
                 faults.add(fault)
-                print(f"{fault}: {shutil.copy(folder / name, folder / f'seed{seed}-{name}')}", flush=True)
-    print(f"{count} mutations of {len(corpus)} files, {len(faults)} kinds of fault")
+                print(f"{fault}: {(folder / name).rename(folder / f'seed{seed}-{name}')}", flush=True)
+    print(f"{count} mutations of {len(trials)} inputs, {len(faults)} kinds of fault")
     if not faults:
         shutil.rmtree(folder)
     sys.exit(bool(faults))

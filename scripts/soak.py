@@ -1,11 +1,15 @@
 """Many loads and saves at once, a third cancelled and a third failing. Nothing may be left behind.
 
+They take plain, packed and cached sources, and write files and series.
 Runs under trio and then asyncio. With --device cuda, pinned bytes are watched too.
 """
 
 import argparse
 import ctypes
 import gc
+import itertools
+import logging
+import multiprocessing
 import os
 import random
 import sys
@@ -18,32 +22,75 @@ from pathlib import Path
 import anyio
 import numpy as np
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import streamblob as sb
 from streamblob._devices.staging import KEPT
+from tests.sources.web_server import WebServer
 
 MEMORY_SLACK_MIB = 32
 # trio keeps an idle worker thread for ten seconds.
 IDLE_SECONDS = 12
+# Too small for all the names that the cached file is asked for by, so that entries are evicted in use.
+CACHE_SIZE, CACHED_NAMES = "20MB", 5
+
+
+def serve(files, connection):
+    server = WebServer()
+    server.files = files
+    connection.send(server.url)
+    multiprocessing.parent_process().join()
+
+
+def url_serving(files):
+    """From another process, whose threads and descriptors are not counted."""
+    ours, theirs = multiprocessing.Pipe()
+    multiprocessing.get_context("spawn").Process(target=serve, args=(files, theirs), daemon=True).start()
+    return ours.recv()
+
+
+def damaged(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    return bytes(data)
 
 
 class Soak:
     def __init__(self, folder, device):
         self.folder, self.device = folder, device
         generator = np.random.default_rng(0)
-        self.tensors = {f"w{n}": generator.integers(0, 255, 1 << (10 + n), np.uint8) for n in range(13)}
+        self.tensors = {f"w{n}": generator.standard_normal(1 << (8 + n), np.float32) for n in range(13)}
         self.outcomes = Counter()
-        sb.sync.save(folder / "good", self.tensors, max_shard_size="2MB")
-        sb.sync.save(folder / "bad.sblob", self.tensors)
-        damaged = bytearray((folder / "bad.sblob").read_bytes())
-        damaged[len(damaged) // 2] ^= 1
-        (folder / "bad.sblob").write_bytes(damaged)
+        self.steps = itertools.count()
+        sb.sync.save(folder / "shards", self.tensors, max_shard_size="2MB")
+        sb.sync.save(folder / "plain.sblob", self.tensors)
+        sb.sync.save(folder / "packed.sblob", self.tensors, compress=True)
+        for name in ("plain.sblob", "packed.sblob"):
+            (folder / f"bad-{name}").write_bytes(damaged(folder / name))
+        self.url = url_serving({path.name: path.read_bytes() for path in folder.glob("*.sblob")})
+        os.environ.update(
+            STREAMBLOB_CACHE=str(folder / "cache"),
+            STREAMBLOB_CACHE_REMOTE="1",
+            STREAMBLOB_CACHE_SIZE=CACHE_SIZE,
+        )
+
+    def source(self, chance, is_bad):
+        name = "bad-" * is_bad + chance.choice(["plain.sblob", "packed.sblob"])
+        if chance.random() < 0.3:
+            return f"{self.url}/{name}?copy={chance.randrange(CACHED_NAMES)}"
+        return str(self.folder / (name if is_bad or chance.random() < 0.7 else "shards"))
+
+    def values(self, source):
+        return self.tensors | ({"lock": threading.Lock()} if "bad-" in source else {})
 
     def compare(self, name, array):
         assert (array.get() if hasattr(array, "get") else array).tobytes() == self.tensors[name].tobytes()
 
+    def compare_all(self, arrays):
+        for name in self.tensors:
+            self.compare(name, arrays[name])
+
     async def load(self, source, slot):
-        for name, array in (await sb.load(source, device=self.device)).items():
-            self.compare(name, array)
+        self.compare_all(await sb.load(source, device=self.device))
 
     async def stream(self, source, slot):
         async with sb.stream(source, device=self.device) as blobs:
@@ -53,25 +100,32 @@ class Soak:
     async def load_into(self, source, slot):
         targets = {name: np.empty_like(tensor) for name, tensor in self.tensors.items()}
         await sb.load_into(source, targets)
-        for name, array in targets.items():
-            self.compare(name, array)
+        self.compare_all(targets)
 
     async def convert(self, source, slot):
         await sb.convert(source, self.folder / f"converted{slot % 4}", max_shard_size="3MB")
 
     async def save(self, source, slot):
-        refused = {"lock": threading.Lock()} if source.suffix else {}
-        await sb.save(self.folder / f"saved{slot % 4}.sblob", self.tensors | refused)
+        await sb.save(self.folder / f"saved{slot % 4}.sblob", self.values(source), compress=slot % 2 > 0)
+
+    async def series(self, source, slot):
+        async with sb.series(self.folder / f"series{slot}", keep=2, compress=slot % 2 > 0) as run:
+            await run.save(step := next(self.steps), self.values(source))
+            weights = await run.load(device=self.device)
+        assert weights.report.step == step
+        self.compare_all(weights)
 
     async def worker(self, slot, numbers):
         for number in numbers:
             chance = random.Random(number)
-            call = chance.choice([self.load, self.stream, self.load_into, self.convert, self.save])
+            call = chance.choice(
+                [self.load, self.stream, self.load_into, self.convert, self.save, self.series]
+            )
             fate = ("succeeds", "is cancelled", "fails")[number % 3]
             outcome = "cancelled"
             with anyio.move_on_after(chance.random() ** 2 * 0.05 if fate == "is cancelled" else None):
                 try:
-                    await call(self.folder / ("bad.sblob" if fate == "fails" else "good"), slot)
+                    await call(self.source(chance, fate == "fails"), slot)
                     outcome = "succeeded"
                 except (sb.ChecksumError, sb.FormatError):
                     outcome = "failed"
@@ -105,6 +159,8 @@ def main():
     parser.add_argument("--at-once", type=int, default=16)
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
+    # The cache warns that it is too small.
+    logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as name:
         soak = Soak(folder := Path(name), options.device)
         for backend in ("trio", "asyncio"):
@@ -116,8 +172,12 @@ def main():
             print(f"{backend}: {dict(soak.outcomes)}")
         for written in [*folder.glob("converted*/*.json"), *folder.glob("saved*")]:
             anyio.run(soak.load, written, 0)
+        after = at_rest()
         leavings = list(folder.rglob(".streamblob-*"))
-        print("after: ", after := at_rest(), "temporary files:", len(leavings))
+        for run in folder.glob("series*"):
+            kept = {Path(sb.sync.series(run).path(step)) for step in sb.sync.series(run).steps()}
+            leavings += set(run.glob("step-*")) - kept
+        print("after: ", after, "stray files:", len(leavings))
     before["memory MiB"] += MEMORY_SLACK_MIB
     before["pinned MiB"] = 128
     sys.exit(bool(leavings) or any(after[key] > before[key] for key in before))

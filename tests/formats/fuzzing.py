@@ -12,6 +12,7 @@ import zipfile
 import zlib
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ from tests.formats.test_numpy import written
 from tests.formats.test_odd_parts import Net, records, scripted, tar_of
 from tests.formats.test_pytorch import saved
 from tests.formats.test_rebuild import odd_tensors
+from tests.saving.packing_support import file_of, packed_payload, weights_of_every_kind
 
 EDGES = [0, 1, 2, 127, 255, 2**15, 2**16 - 1, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2**63 - 1, 2**63, 2**64 - 1]
 JSON_VALUES = [
@@ -61,7 +63,8 @@ def corpus(folder):
     torch.save(state, folder / "state.pt")
     share = sb.DistTensorView((2, 3), np.zeros((2, 3)), grid=(1,), coordinate=(0,), split=(0,))
     sb.sync.save(folder / "state.sblob", state | {"share": share}, metadata={"a": [1]})
-    for name in ("state.pt", "state.sblob"):
+    sb.sync.save(folder / "packed.sblob", weights_of_every_kind(rows=2), compress=True)
+    for name in ("state.pt", "state.sblob", "packed.sblob"):
         yield name, None, (folder / name).read_bytes()
     with warnings.catch_warnings(action="ignore"):
         objects = [argparse.Namespace(out=Path("a"), at=datetime.now(UTC)), np.random.default_rng(0), model]
@@ -142,8 +145,20 @@ def with_sblob_index(data, change):
     return preamble + zlib.crc32(preamble).to_bytes(4, "little") + body
 
 
+def altered_record(chance):
+    """A file of one packed record, which is malformed or not what its tensor needs, under valid checksums."""
+    dtype = chance.choice(["float32", "float16", "uint8"])
+    values = np.random.default_rng(chance.randrange(9)).exponential(3, 1500).round().astype(dtype)
+    payload = mutate_bytes(packed_payload(values), chance)
+    count = chance.choice([1500] * 5 + [1499, 1501, 750, 3000])
+    described = {"names": ["x"], "dtype": dtype, "shape": [count]}
+    return file_of(described, chance.choice([1, 1, 1, 2]), count * values.itemsize, payload)
+
+
 def mutate(name, data, seed):
     chance = random.Random(f"{name} {seed}")
+    if name == "packed.sblob" and chance.random() < 0.5:
+        return altered_record(chance)
     if chance.random() < 0.5:
         if name.endswith(".sblob"):
             return with_sblob_index(data, lambda index: mutate_json(index, chance))
@@ -174,3 +189,14 @@ def exercise(path, format_name, seed):
         weights.tree(keep_numpy=rebuild), weights.extras
         if seed % 4 == 3:
             sb.sync.verify(path, format=format_name, finite=rebuild)
+
+
+def trials(folder, samples=()):
+    """For each valid file, by its name, a function that tries the mutation with some seed."""
+
+    def attempt(name, format_name, data, seed):
+        (folder / name).write_bytes(mutate(name, data, seed))
+        exercise(folder / name, format_name, seed)
+
+    files = [*corpus(folder), *((path.name, None, path.read_bytes()) for path in samples)]
+    return {name: partial(attempt, name, format_name, data) for name, format_name, data in files}

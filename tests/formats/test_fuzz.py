@@ -1,11 +1,29 @@
+import pytest
+
+from tests import fuzzed_folders
 from tests.formats import fuzzing
+from tests.sources.web_server import WebServer
+
+FEW_AND_MORE = pytest.mark.parametrize(
+    "seeds", [range(12), pytest.param(range(12, 60), marks=pytest.mark.slow)]
+)
 
 
-def test_a_mutated_file_loads_or_gives_our_own_error(tmp_path):
-    for name, format_name, data in list(fuzzing.corpus(tmp_path)):
-        for seed in range(100):
-            (tmp_path / name).write_bytes(fuzzing.mutate(name, data, seed))
+def attempt_all(trials, seeds):
+    for name, attempt in trials.items():
+        for seed in seeds:
             try:
-                fuzzing.exercise(tmp_path / name, format_name, seed)
+                attempt(seed)
             except Exception as error:
                 raise AssertionError(f"{name} with seed {seed}") from error
+
+
+@FEW_AND_MORE
+def test_a_mutated_file_loads_or_gives_our_own_error(tmp_path, seeds):
+    attempt_all(fuzzing.trials(tmp_path), seeds)
+
+
+@FEW_AND_MORE
+def test_a_mutated_series_or_cache_gives_no_wrong_values(tmp_path, seeds):
+    with WebServer() as web:
+        attempt_all(fuzzed_folders.trials(tmp_path, web), seeds)

@@ -7,10 +7,10 @@ import os
 import random
 import resource
 import shutil
-import signal
 import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -20,8 +20,10 @@ import trio
 import streamblob as sb
 from streamblob._io import atomic
 from streamblob._save.order import Turn
+from tests.saving.kills import killed_at_line, lines_run
 from tests.saving.support import exit_code, files_under, fork, version, version_at
 
+WRITING = ("atomic.py", "commit.py", "writing.py")
 BYSTANDERS = [
     "config.json",
     "notes.tmp",
@@ -93,39 +95,18 @@ def on_step(wanted, act, among=None):
     return before
 
 
-def on_each_line(act):
-    """Have new threads call `act` before each line of the code that writes and commits."""
-
-    def trace(frame, event, arg):
-        if frame.f_code.co_filename.endswith(("atomic.py", "commit.py", "writing.py")):
-            act()
-            return trace
-
-    threading.settrace(trace)
-
-
-@pytest.mark.parametrize("name", ["a.sblob", ""], ids=["one file", "shards"])
-def test_kills_at_fifty_random_points(tmp_path, name):
-    (tmp_path / "saved").mkdir()
-    target = Target(tmp_path / "saved", name)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "compress"), [("a.sblob", False), ("", False), ("", True)], ids=["one file", "shards", "packed"]
+)
+def test_kills_at_fifty_random_points(tmp_path, name, compress):
+    target = Target(tmp_path, name)
+    target.options["compress"] = compress
     target.save(0)
-
-    def count_lines():
-        lines = itertools.count()
-        on_each_line(lines.__next__)
-        target.save(1)
-        (tmp_path / "lines").write_text(str(next(lines)))
-
-    def save_and_die(number, point):
-        lines = itertools.count()
-        on_each_line(lambda: next(lines) == point and os.kill(os.getpid(), signal.SIGKILL))
-        target.save(number)
-
-    assert exit_code(fork(count_lines)) == 0
-    lines = int((tmp_path / "lines").read_text())
+    lines = lines_run(WRITING, partial(target.save, 1))
     held, committed, littered = 1, set(), False
     for number, point in enumerate(random.Random(0).sample(range(lines), 50), start=2):
-        assert exit_code(fork(lambda: save_and_die(number, point))) == -signal.SIGKILL  # noqa: B023
+        assert killed_at_line(point, WRITING, partial(target.save, number))
         before, held = held, version_at(target.path)
         assert held in (before, number)
         committed.add(held == number)

@@ -1,0 +1,91 @@
+"""Mutations of a series and of the cache. Here the right values are known, so no others may be delivered."""
+
+import random
+import shutil
+import zlib
+from contextlib import suppress
+from functools import partial
+
+import safetensors.numpy
+
+import streamblob as sb
+from streamblob._io.cache import Cache
+from tests.formats.fuzzing import mutate_bytes, mutate_json
+from tests.saving.support import version
+from tests.support import assert_same, random_tensors
+
+SERIES = {"keep": 3, "keep_best": ("loss", "min"), "compress": True}
+
+
+def harm(path, chance):
+    data = path.read_bytes()
+    if chance.random() < 0.1:
+        path.unlink()
+    elif chance.random() < 0.2:
+        path.write_bytes(data[: chance.randrange(len(data))])
+    else:
+        path.write_bytes(mutate_bytes(data, chance))
+
+
+def altered_list_of_steps(record, chance):
+    text = mutate_json(record.read_bytes().splitlines()[0][9:], chance)
+    record.write_bytes(b"%08x %s\n\n" % (zlib.crc32(text), text) * 2)
+
+
+def attempt_series(sound, folder, seed):
+    chance = random.Random(seed)
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(sound, folder)
+    if is_relisted := seed % 2:
+        altered_list_of_steps(max(folder.glob("series-*")), chance)
+    else:
+        harm(chance.choice(sorted(folder.iterdir())), chance)
+    run = sb.sync.series(folder, **SERIES)
+    with suppress(sb.StreamBlobError, FileNotFoundError):
+        for step in [*run.steps(), None]:
+            with suppress(sb.StreamBlobError, FileNotFoundError):
+                weights = run.load(step)
+                # A list with a valid checksum is believed about the numbers of its steps.
+                assert_same(
+                    weights, version(weights.metadata["step"] if is_relisted else weights.report.step)
+                )
+    # A ValueError says that a later step is listed.
+    with suppress(sb.StreamBlobError, *[ValueError] * is_relisted), run:
+        run.save(9, version(9), metrics={"loss": 0.5})
+        run.wait()
+        assert_same(sb.sync.load(run.path(9)), version(9))
+
+
+def attempt_cache(urls, tensors, folder, seed):
+    """Whatever is done to the cache, a load succeeds."""
+    chance = random.Random(seed)
+    shutil.rmtree(folder, ignore_errors=True)
+    sb.sync.prefetch(url := chance.choice(urls), cache=folder)
+    (entry,) = folder.glob("objects-*/*")
+    if chance.random() < 0.3:
+        # The records of its blocks.
+        data = entry.read_bytes()
+        entry.write_bytes(data[:4096] + mutate_bytes(data[4096:4128], chance) + data[4128:])
+    else:
+        harm(entry, chance)
+    Cache(str(folder)).objects("", remove=False)
+    for _ in range(2):
+        assert_same(sb.sync.load(url, cache=folder, verify=chance.choice(["auto", "off"])), tensors)
+
+
+def trials(folder, web):
+    """By the name of the folder that it leaves, a function that tries the mutation with some seed."""
+    with sb.sync.series(folder / "sound", **SERIES) as run:
+        for step in range(1, 5):
+            run.save(step, version(step), metrics={"loss": 1 / step})
+    tensors = random_tensors(count=3, elements=50_000)
+    sb.sync.save(folder / "served.sblob", tensors, compress=True)
+    web.files = {
+        "m.sblob": (folder / "served.sblob").read_bytes(),
+        "m.safetensors": safetensors.numpy.save(tensors),
+    }
+    urls = [f"{web.url}/{name}" for name in web.files]
+    return {
+        "series": partial(attempt_series, folder / "sound", folder / "series"),
+        "cache": partial(attempt_cache, urls, tensors, folder / "cache"),
+    }
