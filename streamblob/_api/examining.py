@@ -132,7 +132,7 @@ def diff(
         async with origins[0].opened(meter) as one, origins[1].opened(meter) as other:
             catalogs = (one.catalog, other.catalog)
             old, new = (_under(*side, chosen) for side in zip(catalogs, prefixes, strict=True))
-            if isinstance(choice, dict) and (absent := [name for name in choice if name not in old | new]):
+            if isinstance(choice, dict) and (absent := sorted(choice.keys() - old.keys() - new.keys())):
                 raise MismatchError(f"neither checkpoint has {some_of(absent)}")
             if chosen and not (old or new):
                 raise MismatchError("select matches no tensor of either checkpoint")

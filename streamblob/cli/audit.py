@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 import typer
@@ -34,17 +34,26 @@ def audit(
         raise ValueError("--recursive finds checkpoints by their suffixes, and takes no --format")
     counts: Counter[str] = Counter()
     for folder in folders:
-        before = counts.total()
-        for finding in sb.sync.audit(folder, seal=seal, finite=finite):
+        for finding in _findings(folder, seal, finite):
             counts[finding.status] += 1
             _print(finding, as_json)
             sys.stdout.flush()
-        if counts.total() == before:
-            raise sb.FormatError(f"{folder}: there is no checkpoint under this folder")
     tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
     say(f"{counted(counts.total(), 'checkpoint')}: {tally}", aside=True)
     if counts.keys() != {"sound"}:
         raise typer.Exit(1)
+
+
+def _findings(folder: str, seal: bool, finite: bool) -> Iterator[sb.Finding]:
+    """A folder that is absent or has no checkpoint gets a line too, and the others their turn."""
+    try:
+        findings = sb.sync.audit(folder, seal=seal, finite=finite)
+        if (first := next(findings, None)) is None:
+            raise sb.FormatError(f"{folder}: there is no checkpoint under this folder")
+        yield first
+        yield from findings
+    except (sb.StreamBlobError, OSError) as error:
+        yield sb.Finding(path=folder, files=(), status="could not be read", error=error)
 
 
 def _print(finding: sb.Finding, as_json: bool) -> None:

@@ -9,7 +9,7 @@ import typer
 import streamblob as sb
 
 from . import options
-from .output import counted, exit_on_error, print_json, progress_bar, report_json, say
+from .output import counted, exit_on_error, print_json, progress_bar, report_json, say, say_unmatched
 
 _DIFFERENT = 3
 
@@ -31,18 +31,20 @@ def diff(
 ) -> None:
     """List the tensors that B adds, removes and changes. Status 0 if there are none, and 3 if there are."""
     with exit_on_error(as_json):
+        patterns = options.matcher(select)
         with progress_bar("Comparing") as progress:
             found = sb.sync.diff(
                 options.source_of([first]),
                 options.source_of([second]),
                 tolerance=tolerance,
                 prefixes=(prefix_a, prefix_b),
-                select=options.matcher(select),
+                select=patterns,
                 verify=verify,
                 rebuild=rebuild,
                 format=format_name,
                 progress=progress,
             )
+        say_unmatched(patterns, f"{first} or {second}")
         _print_json(found) if as_json else _print_lines(found)
     raise typer.Exit(0 if found.equal else _DIFFERENT)
 

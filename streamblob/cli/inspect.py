@@ -15,7 +15,16 @@ import streamblob as sb
 
 from ..errors import printable
 from . import options, series
-from .output import counted, exit_on_error, print_json, progress_bar, say, say_passed_over, size_text
+from .output import (
+    counted,
+    exit_on_error,
+    print_json,
+    progress_bar,
+    say,
+    say_passed_over,
+    say_unmatched,
+    size_text,
+)
 
 _MAX_NAME_COLUMN = 100
 _MAX_VALUE = 120
@@ -58,6 +67,7 @@ def inspect(
             if matches and fingerprint and not tensors:
                 raise sb.MismatchError(f"no tensor matches {', '.join(select or ())}")
             extras = {name: value for name, value in opened.extras.items() if not matches or matches(name)}
+            say_unmatched(matches, ", ".join(sources))
             reading: dict[str, Any] = {"select": matches, "verify": verify}
             figures = digest = None
             if stats:

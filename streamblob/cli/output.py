@@ -18,7 +18,8 @@ import typer
 
 import streamblob as sb
 
-from ..errors import printable
+from ..errors import printable, some_of
+from .options import Patterns
 
 
 def size_text(nbytes: float) -> str:
@@ -64,6 +65,12 @@ def _plain(value: Any) -> Any:
 def say_passed_over(names: Sequence[str], remark: str = "", *, aside: bool = False) -> None:
     for name in names:
         say(f"Passed over{remark}: {name}", aside=aside)
+
+
+def say_unmatched(patterns: Patterns | None, source: str) -> None:
+    """A mistyped pattern among good ones would otherwise pass for tensors that are fine."""
+    if patterns and patterns.unmatched:
+        say(f"streamblob: nothing in {source} matches {some_of(patterns.unmatched)}", aside=True)
 
 
 def report_json(report: sb.Report) -> dict[str, Any]:

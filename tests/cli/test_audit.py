@@ -66,6 +66,9 @@ async def test_sealing_goes_on_after_a_failure(root):
 
 
 def test_nothing_to_audit_is_an_error(tmp_path):
-    assert "no checkpoint under" in run("seal", "--recursive", tmp_path).stderr
-    assert run("verify", "--recursive", tmp_path / "absent").exit_code == 1
+    assert "no checkpoint under" in run("seal", "--recursive", tmp_path).stdout
+    sb.sync.save(tmp_path / "run/a.sblob", random_tensors(), compress=True)
+    result = run("verify", "--recursive", "--json", tmp_path / "absent", tmp_path / "run")
+    statuses = [json.loads(line)["status"] for line in result.stdout.splitlines()]
+    assert (result.exit_code, statuses) == (1, ["could not be read", "sound"])
     assert run("seal", "--recursive", "--replace", tmp_path).exit_code == 2

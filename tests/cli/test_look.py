@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 import streamblob as sb
 from streamblob import _native
-from tests.support import flip_bit, offset_of
+from tests.support import assert_same, flip_bit, offset_of
 
 from .test_commands import run
 
@@ -78,6 +78,7 @@ def test_a_fingerprint_is_the_same_in_every_format(tmp_path, small_buffers):
     expected = hashlib.sha256(json.dumps(rows, separators=(",", ":")).encode()).hexdigest()
     sb.sync.save(tmp_path / "a.sblob", {**values, "step": 1})
     sb.sync.save(tmp_path / "shards", values, max_shard_size=100)
+    sb.sync.save(tmp_path / "packed.sblob", values, compress=True)
     torch.save({name: torch.from_numpy(each) for name, each in values.items()}, tmp_path / "a.pt")
     np.savez_compressed(tmp_path / "a.npz", **values)
     for path in tmp_path.iterdir():
@@ -182,3 +183,27 @@ def test_verify_finite_names_the_tensors(tmp_path):
         sb.sync.verify(tmp_path, finite=True)
     sb.sync.save(tmp_path / "good.sblob", {"w": np.ones(3)})
     assert sb.sync.verify(tmp_path / "good.sblob", finite=True).verified
+
+
+def test_a_compressed_file_looks_like_the_plain_one(tmp_path, small_buffers):
+    values = {"w": (normal(100, 100) / 50).astype(ml_dtypes.bfloat16), "zeros": np.zeros(5000, "f4")}
+    sb.sync.save(plain := tmp_path / "plain.sblob", values)
+    sb.sync.save(packed := tmp_path / "packed.sblob", values, compress=True)
+    first, second = (json.loads(run("inspect", "--stats", "--json", each).stdout) for each in (plain, packed))
+    assert first["tensors"] == second["tensors"] and second["compression_ratio"] < 0.5
+    assert run("diff", plain, packed).exit_code == 0
+    assert_same(sb.sync.load(packed, mapped=True), values)
+    sb.sync.convert(packed, tmp_path / "unpacked.sblob")
+    assert (tmp_path / "unpacked.sblob").read_bytes() == plain.read_bytes()
+    flip_bit(packed, 5000)
+    assert [each.status for each in sb.sync.audit(tmp_path)] == ["damaged", "sound", "sound"]
+    assert run("diff", plain, packed).exit_code == run("inspect", "--stats", packed).exit_code == 1
+    with pytest.raises(sb.ChecksumError):
+        sb.sync.load(packed, mapped=True)
+
+
+@pytest.mark.parametrize("command", ["diff", "inspect"])
+def test_a_mistyped_pattern_beside_a_good_one_is_reported(tmp_path, command):
+    sb.sync.save(path := tmp_path / "a.sblob", {"w": np.ones(2)})
+    result = run(command, *[path] * (1 + (command == "diff")), "--select", "w", "--select", "bais")
+    assert result.exit_code == 0 and result.stderr.endswith("matches 'bais'\n")

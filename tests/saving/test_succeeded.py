@@ -18,6 +18,7 @@ import trio.testing
 import streamblob as sb
 from streamblob._formats.caffe2 import writer as caffe2_writer
 from streamblob._formats.executorch import writer as executorch_writer
+from streamblob._run.execution import Execution
 from streamblob._save import commit, counts
 from tests.saving.support import exit_code, fork, queue_held, version, version_at
 from tests.support import assert_same, random_tensors
@@ -118,6 +119,26 @@ def test_a_formats_own_limits_leave_the_old_checkpoint(
     with pytest.raises(sb.FormatError, match="over the limit"):
         way(f"{tmp_path}/{name}", values)
     assert_same(sb.sync.load(tmp_path / name), version(0))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("a.sblob", {}), ("a.sblob", {"compress": True}), ("a.safetensors", {}), ("a.pt", {}), ("shards/", {})],
+)
+def test_a_tensor_that_changes_during_a_save_gives_a_file_that_loads(tmp_path, monkeypatch, name, options):
+    tensor, perform = np.zeros(4096, np.int32), Execution.perform
+
+    def perform_and_change(*arguments):
+        """Between computing a checksum and writing its bytes, which is the worst moment."""
+        perform(*arguments)
+        tensor[:] += 1
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Execution, "perform", perform_and_change)
+        tuning = sb.Tuning(workers=1, buffer_size=4096)
+        sb.sync.save(f"{tmp_path}/{name}", {"w": tensor}, chunk_size=4096, tuning=tuning, **options)
+    loaded = sb.sync.load(tmp_path / name, verify="require")["w"]
+    assert loaded[0] == 0 < loaded[-1] < tensor[-1]
 
 
 FORKING = """
