@@ -29,7 +29,7 @@ _READERS = 8
 _log = logging.getLogger("streamblob")
 
 
-class SealCheckpoints(TrainerCallback):
+class SealCheckpoints(TrainerCallback):  # type: ignore[misc]
     """After each save, syncs the checkpoint's files to disk, and lists them all with their checksums."""
 
     def on_train_begin(
