@@ -42,8 +42,8 @@ u32 crc32_shift(u32 crc, i64 length);
 
 void move_on_host(const Box *box, Losses *losses);
 
-void expand_tier(const u8 *codes, int bits, i64 count, const u8 table[64], const u8 *escaped, u8 *symbols);
-// Returns how many symbols escape.
+// Both return how many symbols escape.
+i64 expand_tier(const u8 *codes, int bits, i64 count, const u8 table[64], const u8 *escaped, u8 *symbols);
 i64 split_tier(const u8 *symbols, int bits, i64 count, const u8 code_of[256], u8 *codes, u8 *escaped);
 
 Outcome pack(const u8 *bytes, i64 size, i64 width, u8 *payload, u8 *workspace);

@@ -5,7 +5,7 @@
 #define MAX_BITS 6
 #define SAMPLES 4096
 // Values are put together this many at a time, out of the first cache.
-#define STRIP 4096
+#define STRIP 512
 // A repeated record keeps this share of its bytes, so that no file expands more than deflate can.
 #define MAX_EXPANSION 1024
 
@@ -133,8 +133,12 @@ void unpack(const u8 *payload, const Packed *packed, u8 *target, u8 *workspace) 
     const u8 *codes = payload + packed->codes[0];
     for (i64 at = 0, bits = packed->bits[0]; at < packed->values; at += STRIP) {
         i64 count = MIN(STRIP, packed->values - at);
-        expand_tier(codes + at / 8 * bits, (int)bits, count, table, escaped, strip);
-        escaped += VARIANT(count)(codes, (int)bits, at, at + count);
+        // So that memory works while the codes are expanded.
+        for (i64 ahead = at + 2 * STRIP; ahead < at + 3 * STRIP; ahead += 32) {
+            __builtin_prefetch(payload + packed->signs + ahead);
+            __builtin_prefetch(target + ahead * packed->width, 1);
+        }
+        escaped += expand_tier(codes + at / 8 * bits, (int)bits, count, table, escaped, strip);
         VARIANT(join)(strip, payload + packed->signs + at, payload + packed->low_halves + 2 * at, target + at * packed->width, count, packed->width);
     }
 }

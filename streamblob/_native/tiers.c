@@ -4,12 +4,14 @@
 // Both directions may touch 64 bytes past the symbols that they are given.
 #include "internal.h"
 
-static void expand_plainly(const u8 *codes, int bits, i64 count, const u8 *table, const u8 *escaped, u8 *symbols) {
+static i64 expand_plainly(const u8 *codes, int bits, i64 count, const u8 *table, const u8 *escaped, u8 *symbols) {
+    i64 taken = 0;
     for (i64 at = 0; at < count; at++) {
         u32 code = 0;
         for (int bit = 0; bit < bits; bit++) code |= (u32)(codes[(at / 64 * bits + bit) * 8 + at % 64 / 8] >> at % 8 & 1) << bit;
-        symbols[at] = code == (1u << bits) - 1 ? *escaped++ : table[code];
+        symbols[at] = code == (1u << bits) - 1 ? escaped[taken++] : table[code];
     }
+    return taken;
 }
 
 static i64 split_plainly(const u8 *symbols, int bits, i64 count, const u8 *code_of, u8 *codes, u8 *escaped) {
@@ -43,7 +45,6 @@ typedef any_u16 Mask;
 #define GATHERED(bytes, order) ((uint64x1_t)vtbl1_u8(vld1_u8(bytes), vld1_u8((const u8 *)(order))))[0]
 #endif
 typedef u8 Bytes __attribute__((vector_size(WIDTH), aligned(1), may_alias));
-typedef u32 Quads __attribute__((vector_size(WIDTH)));
 typedef u64 Words __attribute__((vector_size(WIDTH)));
 
 #define ONES 0x0101010101010101ull
@@ -58,17 +59,18 @@ __attribute__((constructor)) static void tabulate(void) {
             if (mask >> place & 1) gather[mask] |= place << 8 * taken++;
 }
 
-FOR_VECTORS INLINE void expand_by_vectors(const u8 *codes, int bits, i64 count, const u8 *table, const u8 *escaped, u8 *symbols) {
+FOR_VECTORS INLINE i64 expand_by_vectors(const u8 *codes, int bits, i64 count, const u8 *table, const u8 *escaped, u8 *symbols) {
     const Bytes entries = LANES(table, table);
+    const u8 *next = escaped;
     for (i64 group = 0; group < count; group += 64, codes += 8 * bits)
         for (int part = 0; part < 64 / WIDTH; part++) {
             Bytes code = {0}, is_escape = ~code, found = {0};
-            u32 escapes = ~0u;
+            Bytes byte_of_plane = BY_WORD(0, ONES, 2 * ONES, 3 * ONES) + (u8)(part * WIDTH / 8);
             for (int bit = 0; bit < bits; bit++) {
-                u32 plane = ((const Mask *)(codes + 8 * bit))[part];
-                Bytes is_set = (Bytes)((SHUFFLE((Quads){0} + plane, BY_WORD(0, ONES, 2 * ONES, 3 * ONES)) & EACH_BIT) == EACH_BIT);
-                code |= is_set & (u8)(1 << bit), is_escape &= is_set, escapes &= plane;
+                Bytes is_set = (Bytes)((SHUFFLE((Words){0} + ((const any_u64 *)codes)[bit], byte_of_plane) & EACH_BIT) == EACH_BIT);
+                code |= is_set & (u8)(1 << bit), is_escape &= is_set;
             }
+            u32 escapes = MASK_OF(is_escape);
             if (bits <= 4) found = SHUFFLE(entries, code);
             else
                 for (u8 first = 0; first < 1 << bits; first += 16)
@@ -78,10 +80,11 @@ FOR_VECTORS INLINE void expand_by_vectors(const u8 *codes, int bits, i64 count, 
             sum += (Bytes)((Words)sum << 16);
             sum += (Bytes)((Words)sum << 32);
             sum += SHUFFLE(sum, BY_WORD(128 * ONES, 7 * ONES, 128 * ONES, 7 * ONES));
-            Bytes later = LANES(escaped, escaped + __builtin_popcount(escapes & 0xFFFF));
+            Bytes later = LANES(next, next + __builtin_popcount(escapes & 0xFFFF));
             ((Bytes *)(symbols + group))[part] = found | SHUFFLE(later, ~(sum & is_escape));
-            escaped += __builtin_popcount(escapes);
+            next += __builtin_popcount(escapes);
         }
+    return next - escaped;
 }
 
 FOR_VECTORS INLINE i64 split_by_vectors(const u8 *symbols, int bits, i64 count, const u8 *code_of, u8 *codes, u8 *escaped) {
@@ -107,8 +110,9 @@ FOR_VECTORS INLINE i64 split_by_vectors(const u8 *symbols, int bits, i64 count, 
 #endif
 
 #ifdef FOR_WIDE_VECTORS
-FOR_WIDE_VECTORS INLINE void expand_by_wide_vectors(const u8 *codes, int bits, i64 count, const u8 *table, const u8 *escaped, u8 *symbols) {
+FOR_WIDE_VECTORS INLINE i64 expand_by_wide_vectors(const u8 *codes, int bits, i64 count, const u8 *table, const u8 *escaped, u8 *symbols) {
     __m512i entries = _mm512_loadu_si512(table);
+    const u8 *next = escaped;
     for (i64 group = 0; group < count; group += 64, codes += 8 * bits) {
         __m512i code = _mm512_setzero_si512();
         u64 escapes = ~0ull;
@@ -118,9 +122,10 @@ FOR_WIDE_VECTORS INLINE void expand_by_wide_vectors(const u8 *codes, int bits, i
             escapes &= plane;
         }
         __m512i found = _mm512_permutexvar_epi8(code, entries);
-        _mm512_storeu_si512(symbols + group, _mm512_mask_expand_epi8(found, escapes, _mm512_loadu_si512(escaped)));
-        escaped += __builtin_popcountll(escapes);
+        _mm512_storeu_si512(symbols + group, _mm512_mask_expand_epi8(found, escapes, _mm512_loadu_si512(next)));
+        next += __builtin_popcountll(escapes);
     }
+    return next - escaped;
 }
 
 FOR_WIDE_VECTORS INLINE i64 split_by_wide_vectors(const u8 *symbols, int bits, i64 count, const u8 *code_of, u8 *codes, u8 *escaped) {
@@ -141,11 +146,12 @@ FOR_WIDE_VECTORS INLINE i64 split_by_wide_vectors(const u8 *symbols, int bits, i
 }
 #endif
 
-// Two bits are by far the commonest, and get loops of their own.
+// The commonest numbers of bits get loops of their own.
 #define VARIANTS(FOR, name) \
-    FOR static void expand_##name(const u8 *codes, int bits, i64 count, const u8 *table, const u8 *escaped, u8 *symbols) { \
-        if (bits == 2) expand_by_##name(codes, 2, count, table, escaped, symbols); \
-        else expand_by_##name(codes, bits, count, table, escaped, symbols); \
+    FOR static i64 expand_##name(const u8 *codes, int bits, i64 count, const u8 *table, const u8 *escaped, u8 *symbols) { \
+        if (bits == 2) return expand_by_##name(codes, 2, count, table, escaped, symbols); \
+        if (bits == 3) return expand_by_##name(codes, 3, count, table, escaped, symbols); \
+        return expand_by_##name(codes, bits, count, table, escaped, symbols); \
     } \
     FOR static i64 split_##name(const u8 *symbols, int bits, i64 count, const u8 *code_of, u8 *codes, u8 *escaped) { \
         return bits == 2 ? split_by_##name(symbols, 2, count, code_of, codes, escaped) \
@@ -158,8 +164,8 @@ VARIANTS(FOR_VECTORS, vectors)
 VARIANTS(FOR_WIDE_VECTORS, wide_vectors)
 #endif
 
-void expand_tier(const u8 *codes, int bits, i64 count, const u8 table[64], const u8 *escaped, u8 *symbols) {
-    BEST(expand_plainly, expand_vectors, expand_wide_vectors)(codes, bits, count, table, escaped, symbols);
+i64 expand_tier(const u8 *codes, int bits, i64 count, const u8 table[64], const u8 *escaped, u8 *symbols) {
+    return BEST(expand_plainly, expand_vectors, expand_wide_vectors)(codes, bits, count, table, escaped, symbols);
 }
 
 // Vectors take the whole groups, and plain code the last.
