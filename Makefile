@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 # The CuPy that matches the driver, if there is one.
-CUDA_EXTRA = $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA Version: (12|13)\..*/[cuda\1]/p')
+CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA Version: (12|13)\..*/cuda\1/p')
+COMMA = ,
 
 LIBRARY = streamblob/_native/libstreamblob.so
 
-.PHONY: demo test test-slow lint native
+.PHONY: demo test test-slow lint native dist
 
 demo: $(VENV)/.installed native
 	$(BIN)/python examples/demo.py
@@ -22,6 +23,9 @@ native: $(LIBRARY)
 $(LIBRARY): $(wildcard streamblob/_native/*.[ch]) | $(BIN)/python
 	$(BIN)/python scripts/build_native.py -Werror
 
+dist:
+	$(PYTHON) scripts/build_dist.py
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -32,9 +36,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".$(CUDA_EXTRA)"
+	$(BIN)/python -m pip install --quiet --editable ".$(CUDA:%=[%])"
 	touch $@
 
-$(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
-	touch $@
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[dev$(CUDA:%=$(COMMA)%)]"
+	touch $(VENV)/.installed $@

@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("hub"):
             item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    """Each full collection would otherwise walk all of torch and transformers, for half a second."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

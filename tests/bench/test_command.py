@@ -15,6 +15,7 @@ def bench(*arguments):
     return CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False)
 
 
+@pytest.mark.slow
 def test_json_from_fresh_processes(unsealed):
     result = bench(unsealed, "--json", "--cache", "warm", "--rounds", 1, "--only", "instanttensor")
     document = json.loads(result.stdout)
@@ -65,6 +66,7 @@ def test_wrong_usage(in_one_process, tmp_path, monkeypatch, arguments, status, m
     assert message in result.stderr
 
 
+@pytest.mark.slow
 def test_a_run_that_crashes_or_hangs_is_reported(tmp_path):
     with pytest.raises(RunError, match=r"killed by signal 9 \(Killed\)"):
         in_fresh_process(signal.raise_signal, signal.SIGKILL, folder=tmp_path, timeout=60)
@@ -72,5 +74,6 @@ def test_a_run_that_crashes_or_hangs_is_reported(tmp_path):
         in_fresh_process(time.sleep, 60, folder=tmp_path, timeout=0.1)
 
 
+@pytest.mark.slow
 def test_a_run_has_a_process_and_a_folder_of_its_own(tmp_path):
     assert in_fresh_process(os.getcwd, folder=tmp_path, timeout=60) == str(tmp_path) != os.getcwd()

@@ -23,6 +23,14 @@ STANDIN = ["standin-cupy", "standin-torch"]
 REAL = [pytest.param(name, marks=pytest.mark.gpu) for name in ("real-cupy", "real-torch")]
 
 
+def pytest_collection_modifyitems(items):
+    def is_impossible(item):
+        rigs = item.get_closest_marker("not_for_torch") and item.callspec.params
+        return rigs and (rigs.get("rig") or rigs["gpu_rig"]).endswith("torch")
+
+    items[:] = [item for item in items if not is_impossible(item)]
+
+
 @pytest.fixture
 def machine(monkeypatch):
     """The stand-in, as CuPy and as torch.cuda. No test may leave a copy running or memory pinned."""

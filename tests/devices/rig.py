@@ -127,7 +127,7 @@ class Rig:
         return {name: self.put(np.zeros_like(values)) for name, values in tensors.items()}
 
     def view(self, array, take):
-        """The view of a dense `array` that `take` would make of a NumPy array; None if torch has none."""
+        """The view of a dense `array` that `take` would make of a NumPy array."""
         model = np.empty(tuple(array.shape), numpy_dtype(dtype_of(array)))
         view = take(model)
         offset, size = view.ctypes.data - model.ctypes.data, model.itemsize
@@ -135,8 +135,6 @@ class Rig:
             return take(array)
         if self.framework == "cupy":
             return sys.modules["cupy"].ndarray(view.shape, view.dtype, array.data + offset, view.strides)
-        if min(view.strides) < 0:
-            return None
         return array.as_strided(view.shape, [stride // size for stride in view.strides], offset // size)
 
     @contextmanager

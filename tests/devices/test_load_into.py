@@ -21,7 +21,14 @@ VIEWS = {
 }
 
 
-@pytest.mark.parametrize("take", VIEWS.values(), ids=VIEWS)
+def cases_of(views):
+    def marks(take):
+        return [pytest.mark.not_for_torch] if min(take(np.empty(SHAPE)).strides) < 0 else []
+
+    return [pytest.param(take, id=name, marks=marks(take)) for name, take in views.items()]
+
+
+@pytest.mark.parametrize("take", cases_of(VIEWS))
 def test_strides_are_honoured_and_gaps_left_alone(rig, saved, take):
     shape = take(np.empty(SHAPE)).shape
     values = np.random.default_rng(0).standard_normal(shape).astype(np.float32)
@@ -29,9 +36,7 @@ def test_strides_are_honoured_and_gaps_left_alone(rig, saved, take):
         for dtype, tuning in ((np.float32, None), (np.float32, TINY), (ml_dtypes.bfloat16, TINY)):
             expected = np.full(SHAPE, -7, dtype)
             base = rig.put(expected)
-            if (target := rig.view(base, take)) is None:
-                pytest.skip("torch has no negative strides")
-            sb.sync.load_into(path, {"x": target}, tuning=tuning)
+            sb.sync.load_into(path, {"x": rig.view(base, take)}, tuning=tuning)
             take(expected)[...] = values.astype(dtype)
             assert_holds(base, expected)
 

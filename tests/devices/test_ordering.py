@@ -15,10 +15,14 @@ ONES = np.full(4096, 0x01010101, np.int32)
 ONE_AT_A_TIME = sb.Tuning(workers=1, run_size=1, read_ahead=1)
 
 
-@pytest.fixture(params=["default stream", "side stream", "per-thread stream"])
+@pytest.fixture(
+    params=[
+        "default stream",
+        "side stream",
+        pytest.param("per-thread stream", marks=pytest.mark.not_for_torch),
+    ]
+)
 def on_stream(request, gpu_rig):
-    if request.param == "per-thread stream" and gpu_rig.framework == "torch":
-        pytest.skip("torch has no per-thread stream")
     stream = {
         "default stream": nullcontext,
         "side stream": gpu_rig.side_stream,

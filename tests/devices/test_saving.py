@@ -7,7 +7,7 @@ import streamblob as sb
 from tests.support import TINY, assert_same
 
 from .rig import Rig, assert_all_hold, assert_holds, layout_of
-from .test_load_into import SHAPE, VIEWS
+from .test_load_into import SHAPE, VIEWS, cases_of
 
 SOURCES = VIEWS | {
     "broadcast": lambda a: np.broadcast_to(a[:, :1, :, 2:3], (4, 9, 5, 30)),
@@ -25,11 +25,10 @@ async def test_save(rig, tmp_path, tensors, tuning):
     assert sb.sync.load(path).report.verified
 
 
-@pytest.mark.parametrize("take", SOURCES.values(), ids=SOURCES)
+@pytest.mark.parametrize("take", cases_of(SOURCES))
 def test_any_view_is_saved_and_snapshotted(rig, tmp_path, take):
     whole = np.random.default_rng(0).standard_normal(SHAPE).astype(np.float32)
-    if (view := rig.view(rig.put(whole), take)) is None:
-        pytest.skip("torch has no negative strides")
+    view = rig.view(rig.put(whole), take)
     sb.sync.save(tmp_path / "x.safetensors", {"x": view}, chunk_size=112, tuning=TINY)
     assert_holds(safetensors.numpy.load_file(tmp_path / "x.safetensors")["x"], take(whole))
     sb.sync.save(tmp_path / "x.sblob", {"x": view})

@@ -20,6 +20,8 @@ from tests.support import TINY, assert_same
 from . import world
 from .world import assert_same_shares, spread
 
+pytestmark = pytest.mark.slow
+
 SHAPES = [(8, 8), (7, 5), (1, 3), (3, 1), (13, 2, 3), (0, 4)]
 WHOLE = {str(shape): torch.arange(1.0, torch.Size(shape).numel() + 1).reshape(shape) for shape in SHAPES}
 

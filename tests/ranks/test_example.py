@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
@@ -11,6 +12,8 @@ import streamblob as sb
 from streamblob.torch import StorageWriter
 
 from . import world
+
+pytestmark = pytest.mark.slow
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "torchrun_resume.py")
 

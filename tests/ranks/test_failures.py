@@ -20,6 +20,8 @@ from tests.support import flip_bit, offset_of
 from . import world
 from .world import failures_of, spread
 
+pytestmark = pytest.mark.slow
+
 
 def weight(step):
     return torch.arange(6000.0).reshape(60, 100) + 10_000 * step

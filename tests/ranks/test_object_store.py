@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -7,6 +8,8 @@ from tests.sources.conftest import bucket, minio_address, own_cache  # noqa: F40
 
 from . import world
 from .test_failures import state_at, weight
+
+pytestmark = pytest.mark.slow
 
 
 def save_twice_and_load(rank, url, options):

@@ -23,6 +23,8 @@ from tests.support import TINY, assert_same
 from . import world
 from .world import assert_same_shares, failures_of, spread
 
+pytestmark = pytest.mark.slow
+
 
 def tensors():
     generator = torch.Generator().manual_seed(7)

@@ -27,6 +27,7 @@ def held_back():
         yield gate
 
 
+@pytest.mark.slow
 def test_adamw_resumes_bit_for_bit_in_a_new_process(tmp_path, held_back):
     run = training.Run(seed=0)
     run.train(3)

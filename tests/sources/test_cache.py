@@ -250,7 +250,11 @@ async def test_a_partial_or_cancelled_load_keeps_what_it_fetched(web, url, own_c
     fetched(web)
     web.script = lambda request: request.serve()
     assert_same(await sb.load(url, cache=True), TENSORS)
-    assert 0 < fetched(web) == len(FILE) - kept.cached_bytes < len(FILE)
+    # As a set, since a request of the cancelled load may reach the server only now.
+    asked = np.zeros(len(FILE), bool)
+    for start, end in set(web.ranges_of(NAME)) - {PROBE}:
+        asked[start:end] = True
+    assert 0 < asked.sum() == len(FILE) - kept.cached_bytes < len(FILE)
 
 
 def test_loads_that_start_together_share_the_fetching(web, url):
