@@ -63,7 +63,7 @@ def corpus(folder):
     torch.save(state, folder / "state.pt")
     share = sb.DistTensorView((2, 3), np.zeros((2, 3)), grid=(1,), coordinate=(0,), split=(0,))
     sb.sync.save(folder / "state.sblob", state | {"share": share}, metadata={"a": [1]})
-    sb.sync.save(folder / "packed.sblob", weights_of_every_kind(rows=2), compress=True)
+    sb.sync.save(folder / "packed.sblob", weights_of_every_kind(rows=5), compress=True)
     for name in ("state.pt", "state.sblob", "packed.sblob"):
         yield name, None, (folder / name).read_bytes()
     with warnings.catch_warnings(action="ignore"):

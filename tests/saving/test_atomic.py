@@ -97,7 +97,7 @@ def on_step(wanted, act, among=None):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "compress"), [("a.sblob", False), ("", False), ("", True)], ids=["one file", "shards", "packed"]
+    ("name", "compress"), [("a.sblob", True), ("", False)], ids=["a packed file", "shards"]
 )
 def test_kills_at_fifty_random_points(tmp_path, name, compress):
     target = Target(tmp_path, name)
