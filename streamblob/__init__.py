@@ -13,6 +13,7 @@ from ._api import prefetching as _prefetching
 from ._api import saving as _saving
 from ._api import snapshots as _snapshots
 from ._api import streaming as _streaming
+from ._api import updating as _updating
 from ._api import verifying as _verifying
 from ._api.auditing import Finding
 from ._api.checkpoint import Checkpoint
@@ -41,12 +42,14 @@ from .errors import (
     StreamBlobError,
     TruncatedError,
     UnverifiedError,
+    WrongBaseError,
 )
 
 __version__ = "0.1.0"
 
 load = _awaited(_loading.load)
 load_into = _awaited(_loading.load_into)
+update = _awaited(_updating.update)
 stream = _streaming.consumed_by(_streaming.Stream, _streaming.stream)
 open = Checkpoint
 save = _awaited(_saving.save)
@@ -84,6 +87,7 @@ __all__ = [
     "Tuning",
     "UnverifiedError",
     "Weights",
+    "WrongBaseError",
     "audit",
     "convert",
     "create",
@@ -99,6 +103,7 @@ __all__ = [
     "snapshot",
     "stream",
     "sync",
+    "update",
     "verify",
 ]
 

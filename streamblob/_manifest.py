@@ -8,9 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._native import CHECK, Table
+from ._native import CHECK, Ints, Table, row_of
 from ._tensors.info import Shape, TensorInfo
 from ._tensors.tree import DROP
+
+# The most deltas that may lie on top of a whole checkpoint.
+MAX_CHAIN = 256
+# Bytes of a delta's tensor, and their CRC32 in the base and in the result.
+BLOCK = row_of("size before after")
 
 # Fills all of its second argument from the stored bytes in its first, or raises ValueError.
 Decoder = Callable[[memoryview, memoryview], None]
@@ -131,6 +136,22 @@ class Entry(NamedTuple):
         return cls(info, (Tile(storage, 0, None, fixes),))
 
 
+class Delta(NamedTuple):
+    """What makes a file's tensors differences. Their extents are then the records of their blocks.
+
+    Such an extent's `size` is what it takes once fetched: nothing if the block is unchanged.
+
+    Attributes:
+        base: where it lies in the delta's folder, if that is known.
+        origins: by tensor, the one of its tied names by which the base has it; -1 if it is new.
+        blocks: by extent.
+    """
+
+    base: tuple[str, ...]
+    origins: Ints
+    blocks: Table
+
+
 @dataclass(slots=True)
 class Manifest:
     """One file's tensors, checksums and other values.
@@ -155,6 +176,7 @@ class Manifest:
     siblings: Sequence[str] = ()
     damage_hint: str = ""
     unreadable: dict[str, str] = field(default_factory=dict)
+    delta: Delta | None = None
 
 
 class Item(NamedTuple):

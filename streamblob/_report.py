@@ -27,6 +27,8 @@ class Report:
         unmatched: its patterns that matched nothing.
         repaired: the files whose copy in the cache was found damaged, and fetched again.
         step: the step that a series loaded.
+        updated: the targets that `update` changed.
+        already_applied: whether it changed none, because they held the delta's result.
     """
 
     verified: bool
@@ -45,3 +47,5 @@ class Report:
     unmatched: tuple[str, ...] = ()
     repaired: tuple[str, ...] = ()
     step: int | None = None
+    updated: tuple[str, ...] = ()
+    already_applied: bool = False

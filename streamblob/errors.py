@@ -108,6 +108,10 @@ class MismatchError(StreamBlobError):
     """The names, shapes or dtypes asked for do not fit the checkpoint."""
 
 
+class WrongBaseError(ChecksumError, MismatchError):
+    """A checkpoint, or memory, does not hold the values that a delta was made from."""
+
+
 class SourceError(StreamBlobError):
     """Storage could not be read or written."""
 

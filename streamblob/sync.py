@@ -9,6 +9,7 @@ from ._api import prefetching as _prefetching
 from ._api import saving as _saving
 from ._api import snapshots as _snapshots
 from ._api import streaming as _streaming
+from ._api import updating as _updating
 from ._api import verifying as _verifying
 from ._api.background import start_save
 from ._api.checkpoint import BlockingCheckpoint as Checkpoint
@@ -18,6 +19,7 @@ from ._series.series import BlockingSeries as _Series
 
 load = _blocking(_loading.load)
 load_into = _blocking(_loading.load_into)
+update = _blocking(_updating.update)
 stream = _streaming.consumed_by(_streaming.BlockingStream, _streaming.stream)
 open = Checkpoint
 save = _blocking(_saving.save)
@@ -47,6 +49,7 @@ __all__ = [
     "snapshot",
     "start_save",
     "stream",
+    "update",
     "verify",
 ]
 

@@ -84,7 +84,7 @@ class _Checkpoint(Resource):
         tensors: a `TensorInfo` for each name.
         metadata: the file's own.
         format: the name of the format, as `format=` takes it.
-        files: the files that hold the tensors.
+        files: the files that hold the tensors. For a delta, those of its bases come first.
         unverified: those among them that have no checksums.
         unreadable: for each part that cannot be read, the reason.
         extras: the values that are not tensors, by name.
@@ -106,6 +106,7 @@ class _Checkpoint(Resource):
         verify: Verify = "auto",
         rebuild: bool = False,
         format: str | None = None,
+        base: Source | None = None,
         storage_options: StorageOptions = None,
         cache: CacheOption = None,
         owner: Owner | None = None,
@@ -121,6 +122,7 @@ class _Checkpoint(Resource):
             rebuild=rebuild,
             owner=owner,
             variant=variant,
+            base=base,
         )
         self._files = _SharedFiles()
         self._opened: Opened | None = None

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from .._catalog import Catalog
@@ -29,6 +30,7 @@ from .._tuning import Tuning
 from .._workers import entered, in_worker
 from ..errors import FormatError, printable, some_of
 from . import unreadable
+from .bases import destination_for
 from .bridge import Progress
 from .jobs import Job
 from .sources import Source, StorageOptions, Stored, Target, Verify
@@ -48,6 +50,8 @@ def convert(
     dry_run: bool = False,
     no_clobber: bool = False,
     metadata: Mapping[str, Any] | None = None,
+    base: Source | None = None,
+    base_name: str | None = None,
     compress: bool = False,
     chunk_size: int | str | None = None,
     max_shard_size: int | str | None = None,
@@ -57,6 +61,7 @@ def convert(
     progress: Progress | None = None,
     format: str | None = None,
     source_format: str | None = None,
+    source_base: Source | None = None,
     storage_options: StorageOptions = None,
 ) -> Job[Report]:
     """Rewrite a checkpoint in another format, dtype or sharding, in bounded memory.
@@ -79,13 +84,18 @@ def convert(
         no_clobber: raise `FileExistsError` if the target is there, or is a folder with a checkpoint.
         rebuild: as for `load`. A `.sblob` target then gives the real values without being asked.
         metadata: added to the source's.
+        base, base_name: as for `save`. Without them, a source that is a delta is written whole.
+        source_base: the `base` of `load`, for a source that is a delta.
         format: of the target; `source_format` is the source's.
     """
     if layout not in (None, "hub"):
         raise ValueError(f'layout must be "hub" or None, not {layout!r}')
+    if layout and base is not None:
+        raise ValueError('a delta is one .sblob file, and cannot have layout="hub"')
     meter = Meter()
-    origin = Stored(source, source_format, storage_options, verify, rebuild=rebuild)
-    destination = (HubDestination if layout else Destination)(
+    origin = Stored(source, source_format, storage_options, verify, rebuild=rebuild, base=source_base)
+    as_asked = partial(destination_for, base=base, base_name=base_name, storage_options=storage_options)
+    destination = (HubDestination if layout else as_asked)(
         locate(target, storage_options),
         format_name=format,
         compress=compress,

@@ -80,6 +80,7 @@ def load(
     tuning: Tuning | None = None,
     progress: Progress | None = None,
     format: str | None = None,
+    base: Source | None = None,
     storage_options: StorageOptions = None,
     cache: CacheOption = None,
 ) -> Job[Weights]:
@@ -94,6 +95,7 @@ def load(
         dtype: casts float16, bfloat16, float32 and float64 tensors, and leaves the rest. It may be a
             function from the `TensorInfo` of each of those to a dtype, or to None to leave it.
         verify: `"auto"` checks every checksum there is, `"require"` refuses a file with none.
+        base: for a delta, the checkpoint that it was made from, if that does not lie beside it.
         cache: keep what a remote source sends in this folder or, if True, in the usual one, and read it
             from there the next time. None leaves that to `STREAMBLOB_CACHE_REMOTE`.
         mapped: for the CPU, check a local file and give copy-on-write views of it, which processes share.
@@ -113,7 +115,7 @@ def load(
         require_cpu(device)
     request = Request(device, framework, select, dtype, tuning)
     return load_from(
-        Stored(source, format, storage_options, verify, cache=cache, rebuild=rebuild),
+        Stored(source, format, storage_options, verify, cache=cache, rebuild=rebuild, base=base),
         request,
         progress,
         mapped=mapped,
@@ -170,6 +172,7 @@ def load_into(
     tuning: Tuning | None = None,
     progress: Progress | None = None,
     format: str | None = None,
+    base: Source | None = None,
     storage_options: StorageOptions = None,
     cache: CacheOption = None,
 ) -> Job[Report]:
@@ -190,8 +193,16 @@ def load_into(
     if isinstance(source, Mapping):
         origin = InMemory(source, verify)
     else:
-        origin = Stored(source, format, storage_options, verify, cache=cache)
+        origin = Stored(source, format, storage_options, verify, cache=cache, base=base)
     return fill_from(origin, targets, missing, unexpected, select, tuning, progress)
+
+
+def leniency(missing: Strictness, unexpected: Strictness) -> dict[str, bool]:
+    if not {missing, unexpected} <= {"error", "ignore"}:
+        raise ValueError(
+            f'missing and unexpected must be "error" or "ignore", not {missing!r}, {unexpected!r}'
+        )
+    return {"allow_missing": missing == "ignore", "allow_unexpected": unexpected == "ignore"}
 
 
 def fill_from(
@@ -203,10 +214,7 @@ def fill_from(
     tuning: Tuning | None,
     progress: Progress | None,
 ) -> Job[Report]:
-    if not {missing, unexpected} <= {"error", "ignore"}:
-        raise ValueError(
-            f'missing and unexpected must be "error" or "ignore", not {missing!r}, {unexpected!r}'
-        )
+    lenient = leniency(missing, unexpected)
     meter = Meter()
     choice = read_select(select)
     memory = Targets(targets)
@@ -216,7 +224,6 @@ def fill_from(
     async def use(catalog: Catalog) -> None:
         unreadable.refuse(catalog, targets)
         unreadable.pass_over(catalog, choice)
-        lenient = {"allow_missing": missing == "ignore", "allow_unexpected": unexpected == "ignore"}
         match = await in_worker(lambda: memory.match(catalog, wanted_from(catalog, choice), **lenient))
         skipped.update(missing=match.missing, unexpected=match.unexpected)
         reading = Reading(catalog, match.outputs, caller=caller, tuning=tuning, meter=meter)

@@ -14,9 +14,10 @@ from .._save.destination import Destination, Fill
 from .._save.values import Values
 from .._tuning import Tuning
 from .._workers import in_worker
+from .bases import destination_for
 from .bridge import Progress
 from .jobs import Job
-from .sources import StorageOptions, Target
+from .sources import Source, StorageOptions, Target
 
 
 def save(
@@ -24,6 +25,8 @@ def save(
     values: Any,
     *,
     metadata: Mapping[str, Any] | None = None,
+    base: Source | Mapping[Any, Any] | None = None,
+    base_name: str | None = None,
     compress: bool = False,
     chunk_size: int | str | None = None,
     max_shard_size: int | str | None = None,
@@ -39,6 +42,9 @@ def save(
             index; a URL; or an open binary stream.
         values: tensors by name or, for `.sblob`, any nesting of tensors and plain values. The tensors
             must not change until the call returns; see `snapshot`.
+        base: write a delta, a `.sblob` of what differs from this checkpoint or from these values in memory.
+        base_name: the path in the delta's folder at which loads look for the base. By default it is where
+            the base lies; values in memory have none.
         compress: store floats in fewer bytes, bit for bit. It needs `.sblob`, which a folder then gets.
         chunk_size: the bytes under one checksum, rounded up to a multiple of 16.
         max_shard_size: for a folder, in bytes or as text such as `"5GB"`, the default.
@@ -47,8 +53,11 @@ def save(
         FormatError: the format cannot hold a value. Nothing has been written.
         SourceError: writing failed. The target is as it was.
     """
-    destination = Destination(
+    destination = destination_for(
         locate(target, storage_options),
+        base=base,
+        base_name=base_name,
+        storage_options=storage_options,
         format_name=format,
         compress=compress,
         chunk_size=chunk_size,
@@ -63,7 +72,7 @@ def save_to(
 ) -> Job[Report]:
     meter = Meter()
     taken = Values(values)
-    caller = Caller.capture(taken.gpus)
+    caller = Caller.capture(taken.gpus | destination.gpus)
     metadata = copy.deepcopy(dict(metadata or {}))
 
     async def work() -> Report:

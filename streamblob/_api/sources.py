@@ -19,6 +19,7 @@ from .._io.cache import Cache, CacheOption
 from .._io.locate import locate_all
 from .._io.memory import MemoryFile
 from .._meter import Meter
+from .._open.chains import with_bases
 from .._open.opener import Opened, Opener
 from .._open.resolver import Preferences
 from .._open.sets import open_each
@@ -99,18 +100,31 @@ class Stored(Origin):
         cache: CacheOption = False,
         owner: Owner | None = None,
         variant: str | None = None,
+        base: Source | None = None,
     ) -> None:
         super().__init__(verify)
         self._rebuild = rebuild
         self._wanted = Preferences(format_name, owner, variant)
         self._format = registry.by_name(format_name) if format_name else None
+        self.cache = Cache.of(cache)
+        self._locations = self._located(source, options)
+        self._base = [] if base is None else self._located(base, options)
+
+    def _located(self, source: Source, options: StorageOptions) -> list[Location]:
         places = source if isinstance(source, list | tuple) else [source]
         if not places:
             raise ValueError("the list of files is empty")
-        self.cache = Cache.of(cache)
-        self._locations = locate_all(places, options, self.cache)
-        for location in self._locations:
+        locations = locate_all(places, options, self.cache)
+        for location in locations:
             location.delimit(_one_file)
+        return locations
+
+    @property
+    def locations(self) -> list[Location]:
+        return self._locations
+
+    async def open_without_base(self, resources: ExitStack, meter: Meter) -> Opened:
+        return await Opener(resources, self._wanted, verify=True).open(self._locations, meter)
 
     async def open(self, resources: ExitStack, meter: Meter) -> Opened:
         return await self.open_at(resources, meter, self._locations)
@@ -123,7 +137,8 @@ class Stored(Origin):
         from .rivals import refuse_if_different  # It loads, and loading imports this module.
 
         opener = Opener(resources, self._wanted, verify=self.verify != "off", rebuild=self._rebuild)
-        opened = await opener.open(locations, meter)
+        open_base = partial(Opener(resources, Preferences(), verify=self.verify != "off").open, meter=meter)
+        opened = await with_bases(await opener.open(locations, meter), self._base, open_base)
         for rival in opened.rivals:
             await refuse_if_different(opened.catalog, rival)
         self.passed_over += tuple(location.name for location in opened.passed_over)
@@ -139,7 +154,7 @@ class Stored(Origin):
             yield await self.open(resources, meter)
 
     async def use(self, use: Use, meter: Meter, *, piecemeal: bool = False) -> None:
-        may_arrive = piecemeal and len(self._locations) == 1
+        may_arrive = piecemeal and len(self._locations) == 1 and not self._base
         async with entered(ExitStack()) as resources:
             if may_arrive and (segments := await in_worker(self._segments, resources)):
                 self.is_piecemeal = True

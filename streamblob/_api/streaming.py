@@ -118,6 +118,7 @@ def stream(
     tuning: Tuning | None = None,
     progress: Progress | None = None,
     format: str | None = None,
+    base: Source | None = None,
     storage_options: StorageOptions = None,
     cache: CacheOption = None,
 ) -> Producer:
@@ -131,7 +132,7 @@ def stream(
     """
     request = Request(device, framework, select, dtype, tuning)
     return Producer(
-        Stored(source, format, storage_options, verify, cache=cache, rebuild=rebuild),
+        Stored(source, format, storage_options, verify, cache=cache, rebuild=rebuild, base=base),
         request,
         progress,
         order,

@@ -9,12 +9,14 @@ from functools import partial
 from typing import NamedTuple
 
 from .._catalog import Catalog
+from .._chain import Chain
 from .._meter import Meter
 from .._open.opener import Opened
 from .._open.parsing import Parsed, parse_file
 from .._open.sets import parse_passed_over
 from .._report import Report
 from .._run.checking import check_all
+from .._run.scanning import Scan, scan_all
 from .._run.statistics import require_finite
 from .._save import sealing
 from .._tuning import Tuning
@@ -31,6 +33,7 @@ def verify(
     source: Source,
     *,
     finite: bool = False,
+    base: Source | None = None,
     tuning: Tuning | None = None,
     progress: Progress | None = None,
     format: str | None = None,
@@ -43,6 +46,7 @@ def verify(
 
     Args:
         finite: also read the values, and demand that none is a NaN or an infinity.
+        base: as for `load`. A delta is checked with all its bases, and so are the values that they give.
 
     Raises:
         ChecksumError: `tensors` names every damaged tensor, and `damaged` has each failed checksum.
@@ -50,15 +54,20 @@ def verify(
         UnverifiedError: nothing is known to be damaged, but a file has no checksums.
     """
     meter = Meter()
-    origin = Stored(source, format, storage_options, "auto")
+    origin = Stored(source, format, storage_options, "auto", base=base)
 
     async def work() -> Report:
         async with entered(ExitStack()) as resources:
-            needed, others, catalogs = await _files_of(origin, resources, meter)
+            needed, others, catalogs, chains = await _files_of(origin, resources, meter)
             await check_all([each.shard for each in needed + others], tuning, meter)
+            for chain in chains:
+                scans = [Scan((info,), lambda _: None, info.dim_order) for info in chain.infos().values()]
+                await scan_all([chain], scans, tuning, meter)
             if finite:
                 await require_finite([each.without_checks() for each in catalogs()], tuning, meter)
-        require_checksums_of([each.shard.file.name for each in needed if not each.shard.manifest.checked])
+        in_chains = {shard for chain in chains for shard in chain.shards}
+        shards = [each.shard for each in needed if each.shard not in in_chains]
+        require_checksums_of([shard.file.name for shard in shards if not shard.manifest.checked])
         return origin.report(meter)
 
     return Job(work, meter, progress)
@@ -93,7 +102,7 @@ def seal(
 
     async def work() -> Report:
         async with entered(ExitStack()) as resources:
-            needed, others, _ = await _files_of(origin, resources, meter)
+            needed, others, *_ = await _files_of(origin, resources, meter)
             digests = _digests(needed, sha256)
             files = [await in_worker(_with_own_checks, each) if replace else each for each in needed]
             checked = [each for each in files if each.shard.manifest.checked]
@@ -123,6 +132,7 @@ class _Files(NamedTuple):
     needed: list[Parsed]
     others: list[Parsed]
     catalogs: Callable[[], list[Catalog]]
+    chains: list[Chain]
 
 
 async def _files_of(origin: Stored, resources: ExitStack, meter: Meter) -> _Files:
@@ -138,10 +148,13 @@ async def _files_of(origin: Stored, resources: ExitStack, meter: Meter) -> _File
     checked = [each for each in others if each.shard.manifest.checked and each.location.name not in needed]
 
     def catalogs() -> list[Catalog]:
-        beside = [Catalog([each.shard], each.location.name) for each in others]
+        beside = [
+            Catalog([each.shard], each.location.name) for each in others if not each.shard.manifest.delta
+        ]
         return [*(opened.catalog for opened in checkpoints), *beside]
 
-    return _Files(list(needed.values()), checked, catalogs)
+    chains = [opened.catalog for opened in checkpoints if isinstance(opened.catalog, Chain)]
+    return _Files(list(needed.values()), checked, catalogs, chains)
 
 
 def _adapters(checkpoints: Sequence[Opened]) -> set[str]:

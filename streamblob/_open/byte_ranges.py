@@ -5,7 +5,9 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 
 from .._catalog import Catalog
+from .._chain import Chain
 from .._manifest import Entry, Tile
+from .._native import BLOCK_SIZE
 from .._tensors.info import TensorInfo, dense_strides
 from .._tensors.part import positions_in
 
@@ -14,6 +16,8 @@ ByteRange = tuple[int, int, int]
 
 def byte_ranges(catalog: Catalog, entry: Entry, region: tuple[range, ...] | None) -> list[ByteRange]:
     """For each tile, from the first byte wanted to the last, widened to the checksums over them."""
+    if isinstance(catalog, Chain):
+        return _through_chain(catalog, entry, region)
     found = []
     for tile in entry.tiles if entry.info.nbytes else ():
         first, last = _bytes_in_storage(entry.info, tile, region)
@@ -26,6 +30,20 @@ def byte_ranges(catalog: Catalog, entry: Entry, region: tuple[range, ...] | None
         end = high.offset + (high.length if high.encoding else last - high.place)
         found.append(_widened(catalog, tile.storage.file, *sorted((start, end))))
     return sorted(found)
+
+
+def _through_chain(chain: Chain, entry: Entry, region: tuple[range, ...] | None) -> list[ByteRange]:
+    """Those of the root, but for the rest of the first and last blocks; and those of each delta."""
+    first, last = _bytes_in_storage(entry.info, entry.tiles[0], region) if entry.info.nbytes else (0, 0)
+    row, root, found = chain.rows[entry.info.name], chain.root, []
+    if first < last and chain.root_rows[row] >= 0:
+        found = byte_ranges(root, root.columns[int(chain.root_rows[row])], region)
+    for file, at in enumerate(chain.firsts[:, row].tolist(), len(root.shards)):
+        records = chain.records[at + first // BLOCK_SIZE : at - (-last // BLOCK_SIZE)]
+        if at >= 0 and len(stored := records[records["length"] > 0]):
+            starts = stored["start"] - chain.sources.bases[file]
+            found.append(_widened(chain, file, int(starts[0]), int(starts[-1] + stored["length"][-1])))
+    return found
 
 
 def _bytes_in_storage(info: TensorInfo, tile: Tile, region: tuple[range, ...] | None) -> tuple[int, int]:

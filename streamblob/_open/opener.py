@@ -149,6 +149,8 @@ class Opener:
             except ValueError as error:
                 raise FormatError(f"{name}: {error}") from error
         shards = [parsed.shard for parsed in files]
+        if len(shards) > 1 and (deltas := [shard.file.name for shard in shards if shard.manifest.delta]):
+            raise FormatError(f"{deltas[0]} is a delta, which is loaded by itself, not among other files")
         return Catalog(shards, name, self._homes(shards, listed) if listed else None).settle_tree()
 
     def _homes(self, shards: list[Shard], listed: index.Index) -> dict[str, Shard]:

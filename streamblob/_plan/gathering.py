@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from .._manifest import Extent, Fixes, Item
-from .._native import CHECK, MAX_PACKED, MOVE, TO_PACK, Ints
+from .._native import BLOCK_SIZE, CHECK, MAX_PACKED, MOVE, TO_DIFFER, TO_PACK, TO_SUM, Ints
 from .._tensors.dtypes import ELEMENT_SIZES
 from .._tensors.info import dense_strides
 from .._tensors.memory import Memory
 from .._tensors.strided import Copy, Dim, boxes, offset_of
 from .moves import Row, moves_of, operation_of, plain
-from .program import Program
+from .program import NO_CHECKS, Program
 
 _GAP = 4096
 # The width of the values in which the tiered code finds an exponent, or for 1 takes the whole byte.
@@ -57,22 +57,58 @@ def plan_gather(chunks: Sequence[Chunk], bases: Ints, buffer_size: int, *, pack:
     return Program.of(np.array(moves, MOVE), checks, checks, bases, buffer_size, _GAP)
 
 
-def records(chunk: Chunk) -> list[tuple[int, int]]:
+def plan_differences(
+    chunks: Sequence[Chunk], olds: Sequence[Memory | None], bases: Ints, buffer_size: int, *, pack: bool
+) -> tuple[Program, int]:
+    """As `plan_gather`, with the sources of the `olds` after the chunks', and these in the second target.
+
+    From the move that it returns on, each block has a sum of its old bytes if there are any, one of its
+    new ones, and its record, which takes the old bytes' place.
+    """
+    *tensors, buffer = bases.tolist()
+    old_bases = iter(tensors[len(chunks) :])
+    gathering: list[Row] = []
+    comparing: list[Row] = []
+    for chunk, old, base in zip(chunks, olds, tensors, strict=False):
+        old_base = next(old_bases) if old else 0
+        if not chunk.length:
+            continue
+        gathering += _moves(chunk, base)
+        gathering += _moves(chunk._replace(memory=old), old_base, 1) if old else ()
+        info = chunk.item.info
+        width = _PACKED_WIDTHS.get(info.dtype, _ONLY_IF_REPEATED) if pack else _ONLY_IF_REPEATED
+        for place, size in records(chunk, BLOCK_SIZE):
+            start, step = buffer + place, min(info.element_size, 4)
+            for target in (1, 0) if old else (0,):
+                comparing.append((start, size, TO_SUM, size, 0, 1, 0, 1, 0, 1, 0, target, place, 0, 0))
+            comparing.append(
+                differing_move(start, size, step, width, 1, place)
+                if old
+                else packing_move(start, size, width, 1, place)
+            )
+    moves = np.array(gathering + comparing, MOVE)
+    return Program.of(moves, NO_CHECKS, NO_CHECKS, bases, buffer_size, _GAP), len(gathering)
+
+
+def records(chunk: Chunk, size: int = MAX_PACKED) -> list[tuple[int, int]]:
     """The place and length of each part of a chunk that is packed by itself."""
-    return [
-        (chunk.place + at, min(MAX_PACKED, chunk.length - at)) for at in range(0, chunk.length, MAX_PACKED)
-    ]
+    return [(chunk.place + at, min(size, chunk.length - at)) for at in range(0, chunk.length, size)]
 
 
 def packing_move(start: int, length: int, width: int, target: int, offset: int) -> Row:
     return start, length, TO_PACK, length, 0, 1, 0, 1, 0, width, 0, target, offset, 0, 0
 
 
-def _moves(chunk: Chunk, base: int) -> Iterator[Row]:
+def differing_move(start: int, length: int, step: int, width: int, target: int, offset: int) -> Row:
+    """It compares values of `step` bytes. If too many differ, it packs those of `width`."""
+    return start, length, TO_DIFFER, length, 0, 1, 0, 1, step, width, 0, target, offset, 0, 0
+
+
+def _moves(chunk: Chunk, base: int, target: int = 0) -> Iterator[Row]:
     item, memory, start, length, place = chunk
     order, width, extents = item.info.dim_order, memory.element_size, [Extent(0, memory.span.length)]
     if memory.is_dense(order) and not memory.big_endian:
-        yield from moves_of(plain(start, place, length), 1, 0, 0, extents, base)
+        yield from moves_of(plain(start, place, length), 1, 0, target, extents, base)
         return
     operation = operation_of(memory.dtype, memory.dtype, Fixes(memory.big_endian))
     shape = tuple(memory.shape[dim] for dim in order)
@@ -80,5 +116,5 @@ def _moves(chunk: Chunk, base: int) -> Iterator[Row]:
     for first, box in boxes(shape, start // width, (start + length) // width):
         dims = map(Dim, box, strides, dense_strides(box, tuple(range(len(box))), width))
         copy = Copy.simplest(memory.lead + offset_of(first, strides), place, dims, (width, width))
-        yield from moves_of(copy, width, operation, 0, extents, base)
+        yield from moves_of(copy, width, operation, target, extents, base)
         place += math.prod(box) * width

@@ -59,11 +59,23 @@ class _Wish(NamedTuple):
         return self.copy.source + reach(self.copy.shape, self.copy.source_strides, self.width)
 
 
-def plan_outputs(sources: Sources, columns: Columns, outputs: Outputs, buffer_size: int) -> Plan:
+def plan_outputs(
+    sources: Sources,
+    columns: Columns,
+    outputs: Outputs,
+    buffer_size: int,
+    further: tuple[Table, int] = (NO_MOVES, 0),
+) -> Plan:
+    """`further` moves go to that many targets, which follow the outputs."""
     moves, assembled = _route(sources, columns, outputs, set())
     if sources.shards and (unfit := out_of_step(moves)):
         moves, assembled = _route(sources, columns, outputs, unfit)
-    return _plan(sources, moves, NO_CHECKS, assembled, len(outputs), buffer_size)
+    moves = np.concatenate([moves, further[0]]) if len(further[0]) else moves
+    return _plan(sources, moves, NO_CHECKS, assembled, len(outputs) + further[1], buffer_size)
+
+
+def plan_moves(sources: Sources, moves: Table, buffer_size: int) -> Plan:
+    return _plan(sources, moves, NO_CHECKS, {}, 0, buffer_size)
 
 
 def plan_checks(sources: Sources, checks: Table, encoded: Iterable[Storage], buffer_size: int) -> Plan:

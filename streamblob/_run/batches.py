@@ -70,6 +70,9 @@ class Batch:
     def note_losses(self, losses: Table) -> None:
         """By target, what casts could not represent."""
 
+    def conclude(self, run: Callable[..., Execution]) -> None:
+        """What is left to do once the plan has passed. `run` takes a program, its sources and `targets`."""
+
     def prepare(self, means: Means) -> int:
         """Plan, allocate and bind. Returns how many workers it can keep busy."""
         self._means, sizes = means, means.sizes
@@ -87,10 +90,13 @@ class Batch:
         self.execution = self._bound(program, self._sources, reads_at_a_time=run, retries=retries)
         return max(1, min(sizes.workers, -(-reads // run)))
 
-    def _bound(self, program: Program, sources: Sources, **options: Any) -> Execution:
+    def _bound(
+        self, program: Program, sources: Sources, targets: Table | None = None, **options: Any
+    ) -> Execution:
         sizes, transfers, stop = self._means
+        targets = self._targets if targets is None else targets
         return Execution(
-            program, sources, self._targets, transfers, stop=stop, direct_io=sizes.direct_io, **options
+            program, sources, targets, transfers, stop=stop, direct_io=sizes.direct_io, **options
         )
 
     @property
@@ -135,6 +141,10 @@ class Batch:
                 extent = next(extent for extent, _ in encoded if extent.place == start + at)
                 self._damaged(storage.file, extent.offset, extent.length)
             self.buffers = []
+        if not self._means.stop:
+            bytes_read = clock.bytes_read
+            self.conclude(run)
+            clock.bytes_read = bytes_read
         self.is_complete = not self._means.stop
 
     def _run_alone(

@@ -20,8 +20,9 @@ from .._devices.transfers import Transfers
 from .._io.memory import MemoryFile
 from .._manifest import Encoding, Extent, Manifest
 from .._meter import Meter
-from .._plan.gathering import packing_move
+from .._plan.gathering import differing_move, packing_move
 from .._plan.moves import Row, moves_of, operation_of, plain
+from .._plan.patching import PATCH, SITE, plan_patches
 from .._plan.program import NO_CHECKS, Program
 from .._tensors.info import TensorInfo
 from .._tensors.memory import Span, memory_of
@@ -54,7 +55,9 @@ def _tried(gpu: int) -> int | None:
         with Sizes.of(None, gpu=True).transfers(Caller()) as transfers:
             transfers.wait_for_caller([gpu])
             transfers.kernels[gpu] = kernel = cuda.load_kernel(gpu)
-            if _agrees_with_the_cpu(transfers, gpu):
+            if _agrees_with_the_cpu(transfers, gpu, *_sample(transfers)) and _agrees_with_the_cpu(
+                transfers, gpu, *_sample_patches(transfers)
+            ):
                 return kernel
         reason = "its results differ from the CPU's"
     except Exception as error:  # CuPy has several for a library that is missing or refuses.
@@ -68,16 +71,20 @@ def _tried(gpu: int) -> int | None:
     return None
 
 
-def _run(transfers: Transfers, moves: list[Row], sources: Sources, target: Span) -> Execution:
+def _program(moves: list[Row]) -> Program:
+    """Of one source."""
     table = np.array(moves, _native.MOVE)
-    program = Program.of(table, NO_CHECKS, NO_CHECKS, sources.bases, _native.MAX_PACKED, _ROOM)
+    return Program.of(table, NO_CHECKS, NO_CHECKS, np.zeros(1, np.int64), _native.MAX_PACKED, _ROOM)
+
+
+def _run(transfers: Transfers, program: Program, sources: Sources, target: Span) -> Execution:
     execution = Execution(program, sources, targets_of([target]), transfers, stop=ctypes.c_int64())
     with Meter().clock() as clock, transfers.staging() as staging:
         execution.perform(staging, clock)
     return execution
 
 
-def _sample(transfers: Transfers) -> tuple[Any, list[Row]]:
+def _sample(transfers: Transfers) -> tuple[Any, Program]:
     """Records of each kind, and moves that unpack, cast and transpose them."""
     # Exponents of every rarity, so that all tiers and the escapes are used.
     wide = (np.tan(np.arange(_ROWS * _COLUMNS)) ** 3).astype(np.float32)
@@ -92,7 +99,9 @@ def _sample(transfers: Transfers) -> tuple[Any, list[Row]]:
     for number, values in enumerate(kinds):
         raw[number, : values.nbytes] = values.view(np.uint8)
         packing.append(packing_move(number * _ROOM, values.nbytes, values.itemsize, 0, number * _ROOM))
-    outcomes = _run(transfers, packing, Sources(spans=[memory_of(raw).span]), memory_of(stored).span).outcomes
+    outcomes = _run(
+        transfers, _program(packing), Sources(spans=[memory_of(raw).span]), memory_of(stored).span
+    ).outcomes
     stored[-1] = raw[0]
     records = [
         Extent(number * _ROOM, length, 0, Encoding(None, values.nbytes, None, encoding))
@@ -108,16 +117,34 @@ def _sample(transfers: Transfers) -> tuple[Any, list[Row]]:
         for number, (copy, width, operation, record) in enumerate(wishes)
         for move in moves_of(copy._replace(target=number * _ROOM), width, operation, 0, [record], 0)
     ]
-    return stored.reshape(-1), moves
+    return stored.reshape(-1), _program(moves)
 
 
-def _agrees_with_the_cpu(transfers: Transfers, gpu: int) -> bool:
-    stored, moves = _sample(transfers)
+def _sample_patches(transfers: Transfers) -> tuple[Any, Program]:
+    """Sparse records of each width, and moves that patch blocks of zeros with them and sum those."""
+    changed = (np.tan(np.arange(_ROOM // 4)) ** 5).astype(np.int64).astype(np.int32)
+    changed[np.arange(len(changed)) % 7 > 0] = 0
+    widths, stored = (1, 2, 4), np.zeros((3, _ROOM), np.uint8)
+    starts = range(0, stored.size, _ROOM)
+    differing = [differing_move(0, _ROOM, width, 8, 0, at) for at, width in zip(starts, widths, strict=True)]
+    source = Sources(spans=[memory_of(changed).span])
+    lengths = _run(transfers, _program(differing), source, memory_of(stored).span).outcomes["length"]
+    sites = _native.table(SITE, len(widths), offset=starts, size=_ROOM)
+    patches = _native.table(
+        PATCH, len(widths), site=range(len(widths)), start=starts, length=lengths, is_sparse=1
+    )
+    return stored.reshape(-1), plan_patches(sites, patches, _native.MAX_PACKED, len(widths))[0]
+
+
+def _agrees_with_the_cpu(transfers: Transfers, gpu: int, stored: Any, program: Program) -> bool:
     sources = Sources([Shard(MemoryFile(stored.data, "<sample>"), Manifest([]))])
-    expected, found = (np.zeros(len(moves) * _ROOM, np.uint8) for _ in range(2))
+    expected, found = (np.zeros(len(program.moves) * _ROOM, np.uint8) for _ in range(2))
     on_gpu = allocate(TensorInfo("sample", "uint8", found.shape), Place("cupy", gpu), transfers.caller)
     transfers.wait_for_caller([gpu])
     transfers.copy_whole(gpu, on_gpu, memory_of(found), len(found))
-    by_cpu, by_kernel = (_run(transfers, moves, sources, each.span) for each in (memory_of(expected), on_gpu))
+    by_cpu, by_kernel = (
+        _run(transfers, program, sources, each.span) for each in (memory_of(expected), on_gpu)
+    )
     transfers.copy_whole(gpu, memory_of(found), on_gpu, len(found))
-    return np.array_equal(found, expected) and by_kernel.losses.tolist() == by_cpu.losses.tolist()
+    told = [(each.losses.tolist(), each.outcomes.tolist()) for each in (by_cpu, by_kernel)]
+    return np.array_equal(found, expected) and told[0] == told[1]

@@ -9,22 +9,25 @@ from typing import Any
 import numpy as np
 
 from .. import _native
-from .._catalog import Catalog
+from .._catalog import Catalog, Sources
+from .._chain import Chain, delta_of, wrong_base
 from .._devices.allocate import allocate_all
 from .._devices.caller import Caller
 from .._devices.pages import out_of_memory
 from .._devices.slab import MIN_SHARE_BYTES, Slab
 from .._devices.transfers import Transfers
 from .._meter import Meter
-from .._plan.cutting import cut_outputs, needs_decoder
+from .._plan.cutting import cut, cut_outputs, needs_decoder
 from .._plan.outputs import Form, Outputs
-from .._plan.plan import plan_outputs
+from .._plan.plan import Plan, plan_outputs
+from .._plan.rebuilding import Rebuilding
 from .._resources import memory_left
-from .._tensors.memory import Memory
+from .._tensors.memory import Memory, memory_of
 from .._tuning import Sizes, Tuning
+from ..errors import MissingShardError
 from .batches import Batch
 from .cast_warnings import CastWarnings
-from .execution import targets_of
+from .execution import Execution, targets_of
 from .kernels import trusted_kernels
 from .read_ahead import ReadAhead
 from .schedule import Schedule
@@ -33,6 +36,8 @@ from .schedule import Schedule
 _SURE_TO_FIT = 32 << 20
 # Fewer small tensors than this are copied to a GPU sooner than a kernel is compiled.
 _MANY_SMALL = 1000
+# Fewer batches of a chain are under way at once if their tensors are large, but never fewer than two.
+_REBUILDING_BYTES = 1 << 30
 
 
 class Filled(Batch):
@@ -104,6 +109,41 @@ class Filled(Batch):
         self._arrays = []
 
 
+class Rebuilt(Filled):
+    """Outputs of a chain of deltas."""
+
+    def __init__(self, chain: Chain, outputs: Outputs, buffer_size: int, warnings: CastWarnings) -> None:
+        super().__init__(chain, outputs, buffer_size, warnings)
+        self._chain, self._buffer_size = chain, buffer_size
+        self._make_plan = self._planned
+        self._held: list[Any] = []
+
+    def _planned(self) -> Plan:
+        self._rebuilding = Rebuilding(self._chain, self.outputs, self._buffer_size)
+        return self._rebuilding.plan
+
+    def allocate(self, transfers: Transfers) -> _native.Table:
+        rebuilding, self._own_targets = self._rebuilding, super().allocate(transfers)
+        self._held = [np.empty(size, np.uint8) for size in (rebuilding.buffer_size, rebuilding.records_size)]
+        return rebuilding.targets(self._own_targets, *(each.ctypes.data for each in self._held))
+
+    def conclude(self, run: Callable[..., Execution]) -> None:
+        rebuilding, chain = self._rebuilding, self._chain
+        buffer, records = (Sources(spans=[memory_of(each).span]) for each in self._held)
+        sums = run(rebuilding.patching, records).outcomes["crc"][rebuilding.sums]
+        if len(wrong := rebuilding.outputs_of[sums != rebuilding.expected]) and not self._means.stop:
+            names = [chain.columns.names[row] for row in np.unique(self.outputs.rows[wrong])]
+            raise wrong_base(chain.deltas[0], chain.root.name, names)
+        if len(moved := rebuilding.moved):
+            moving = run(rebuilding.plan_moving(buffer).first, buffer, targets=self._own_targets[moved])
+            self._warnings.note(self.outputs[moved], moving.losses)
+        self._held = []
+
+    def close(self) -> None:
+        super().close()
+        self._held = []
+
+
 class Reading:
     """With a `read_ahead`, batches are read no faster than the consumer releases them."""
 
@@ -122,15 +162,19 @@ class Reading:
         self._meter = meter
         self._read_ahead = read_ahead
         sources, nbytes = catalog.sources, outputs.nbytes
+        chain = catalog if isinstance(catalog, Chain) else None
+        if delta_of(catalog):
+            raise MissingShardError(f"{catalog.name} is a delta, and its values need its base")
+        self._held = chain.held_bytes(outputs.rows) if chain else nbytes[:0]
         if not read_ahead and not outputs.memories:
             _require_room(catalog.name, int(nbytes[outputs.places < 0].sum()))
         gpus = set(outputs.places[outputs.places >= 0].tolist())
-        forms, is_packed = outputs.form_table, catalog.columns.is_packed
+        forms, is_packed = outputs.form_table, bool(chain) or catalog.columns.is_packed
         converts = bool(
             is_packed or catalog.columns.tiles or forms["operation"].any() or not forms["is_as_stored"].all()
         )
         scatters = np.count_nonzero(nbytes < MIN_SHARE_BYTES) > _MANY_SMALL
-        kernels = trusted_kernels(gpus if sources.shards and (converts or scatters) else ())
+        kernels = trusted_kernels(gpus if sources.shards and not chain and (converts or scatters) else ())
         self._sizes = Sizes.of(
             tuning,
             remote=sources.remote,
@@ -139,8 +183,9 @@ class Reading:
             converts=converts and not (kernels and {*outputs.places.tolist()} == {min(kernels)}),
             chunk_size=is_packed * _native.MAX_PACKED,
         )
+        under_way = min(self._sizes.workers + 2, max(2, _REBUILDING_BYTES // int(self._held.max(initial=1))))
         self._schedule = Schedule[Filled](
-            self._sizes, caller, meter, max_under_way=self._sizes.workers + 2, kernels=kernels
+            self._sizes, caller, meter, max_under_way=under_way, kernels=kernels
         )
         meter.note_unverified(catalog.unverified(catalog.columns.files_of(outputs.rows) or None))
         meter.expect(int(nbytes.sum()))
@@ -157,11 +202,16 @@ class Reading:
         limits = self._sizes.batch_limits(
             streaming=bool(self._read_ahead),
             in_place=bool(outputs.memories),
-            decoding=needs_decoder(catalog.columns),
+            decoding=isinstance(catalog, Chain) or needs_decoder(catalog.columns),
         )
-
-        parts = cut_outputs(catalog, outputs, limits)
-        batches = (Filled(catalog, part, self._sizes.buffer_size, warnings) for part in parts)
+        size = self._sizes.buffer_size
+        batches: Iterator[Filled]
+        if isinstance(catalog, Chain):
+            batches = (Rebuilt(catalog, outputs[part], size, warnings) for part in cut(self._held, limits))
+        else:
+            batches = (
+                Filled(catalog, part, size, warnings) for part in cut_outputs(catalog, outputs, limits)
+            )
         await self._schedule.run(batches, deliver, self._read_ahead)
         warnings.give()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -48,6 +48,8 @@ class Destination:
     writer: type[Writer]
     is_folder: bool
     stem = folders.DEFAULT_STEM
+    # Those that it reads, besides the values' own.
+    gpus: Set[int] = frozenset()
 
     def __init__(
         self,

@@ -26,7 +26,7 @@ from .._tuning import Sizes, round_up
 from .._workers import in_order, in_worker
 
 # One writes while the others prepare; more would only hold buffers.
-_MAX_WORKERS = 4
+MAX_WORKERS = 4
 _MAX_CHUNKS = 1024
 
 
@@ -63,8 +63,8 @@ async def write_tensors(
 
     if gpus:
         await in_worker(transfers.wait_for_caller, gpus)
-    workers = min(_MAX_WORKERS, sizes.workers, sizes.buffers)
-    await in_order(_bufferfuls(tensors, writer.chunk_size, sizes.buffer_size), perform, workers)
+    workers = min(MAX_WORKERS, sizes.workers, sizes.buffers)
+    await in_order(bufferfuls(tensors, writer.chunk_size, sizes.buffer_size), perform, workers)
 
 
 def _write_packed(
@@ -93,7 +93,7 @@ def _write_packed(
                 writer.write(item, shift + group[0][0], raw[group[0][0] : place + size], joined)
 
 
-def _bufferfuls(tensors: Sequence[tuple[Item, Memory]], chunk_size: int, limit: int) -> Iterator[list[Chunk]]:
+def bufferfuls(tensors: Sequence[tuple[Item, Memory]], chunk_size: int, limit: int) -> Iterator[list[Chunk]]:
     chunks: list[Chunk] = []
     filled = 0
     for item, memory in tensors:

@@ -18,6 +18,9 @@ Sources = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result, or the error, as JSON.")]
 Format = Annotated[str | None, typer.Option("--format", help="The format, where the content does not tell.")]
+Base = Annotated[
+    str | None, typer.Option(metavar="SOURCE", help="The base of a delta, if it does not lie beside it.")
+]
 Device = Annotated[str, typer.Option(help="cpu, pinned, cuda, cuda:N or saved.")]
 Dtype = Annotated[
     list[str] | None,

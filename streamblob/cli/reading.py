@@ -35,6 +35,7 @@ def load(
     cache: options.Cache = None,
     cache_dir: options.CacheDir = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Reading threads.")] = None,
+    base: options.Base = None,
     format_name: options.Format = None,
     as_json: options.Json = False,
 ) -> None:
@@ -51,6 +52,7 @@ def load(
                 "cache": options.cache_of(cache, cache_dir),
                 "tuning": sb.Tuning(workers=workers),
                 "format": format_name,
+                "base": base,
                 "progress": progress,
             }
             count, report = _drain(source, given) if stream or sources == ["-"] else _keep(source, given)
@@ -82,6 +84,7 @@ def verify(
     sources: options.Sources,
     finite: Annotated[bool, typer.Option("--finite", help="Fail on a NaN or an infinity too.")] = False,
     recursive: audit.Recursive = False,
+    base: options.Base = None,
     format_name: options.Format = None,
     as_json: options.Json = False,
 ) -> None:
@@ -94,7 +97,11 @@ def verify(
         try:
             with progress_bar("Verifying") as progress:
                 report = sb.sync.verify(
-                    options.source_of(sources), finite=finite, format=format_name, progress=progress
+                    options.source_of(sources),
+                    finite=finite,
+                    base=base,
+                    format=format_name,
+                    progress=progress,
                 )
         except sb.ChecksumError as error:
             for each in () if as_json else error.damaged:

@@ -98,6 +98,10 @@ def convert(
     compress: Annotated[
         bool, typer.Option("--compress", help="Fewer bytes, bit for bit, in .sblob.")
     ] = False,
+    base: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help="Write a delta: only what differs from this.")
+    ] = None,
+    source_base: options.Base = None,
     max_shard_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="For a folder, as in 5GB.")
     ] = None,
@@ -132,6 +136,8 @@ def convert(
                 no_clobber=no_clobber,
                 max_shard_size=max_shard_size,
                 compress=compress,
+                base=base,
+                source_base=source_base,
                 chunk_size=chunk_size,
                 verify=verify,
                 rebuild=rebuild,

@@ -7,8 +7,9 @@ import sys
 from collections.abc import Generator, Iterator
 from typing import Any, BinaryIO, cast
 
-from ...errors import checksum_failure, cut_short
+from ...errors import MissingShardError, checksum_failure, cut_short, some_of
 from ..base import Segment
+from .deltas import base_in
 from .reader import add_values
 from .records import (
     END_BYTES,
@@ -80,9 +81,12 @@ class _ForwardReader:
         self._size, self._version = preamble.size, preamble.version
         self._following = END_BYTES
         seen = []
-        while (head := (yield from self._record(Kind.TENSOR, Kind.INDEX))).kind == Kind.TENSOR:
+        while (head := (yield from self._record(Kind.TENSOR, Kind.INDEX, Kind.BASE))).kind == Kind.TENSOR:
             seen.append((yield from self._tensor(head)))
             self._following += _INDEX_BYTES_PER_TENSOR
+        if head.kind == Kind.BASE:
+            base = some_of(base_in(self._payload(head), self._name))
+            raise MissingShardError(f"{self._name} is a delta. Pass its base ({base or 'unnamed'}) as base")
         index = json.loads(self._payload(head))
         end = self._payload((yield from self._record(Kind.END)))
         if int.from_bytes(end, "little") != head.position or seen != index["tensors"]:

@@ -9,6 +9,7 @@ from ..._manifest import Manifest
 from ...errors import TruncatedError
 from ..base import Input, limit_tensors
 from . import values
+from .deltas import inflated_index, manifest_of_delta
 from .records import (
     END_BYTES,
     HEAD_BYTES,
@@ -27,25 +28,35 @@ def parse(source: Input) -> Manifest:
     source.need(preamble.size or PREAMBLE_BYTES + HEAD_BYTES + END_BYTES)
     if preamble.size and preamble.size < source.size:
         raise ValueError(f"it was saved with {preamble.size} bytes and has {source.size}")
-    index_at, index = _read_index(source, size_is_known=bool(preamble.size))
-
-    manifest, starts = manifest_of(index["tensors"], PREAMBLE_BYTES, preamble.version)
+    index_at, kind, payload = _read_index(source, size_is_known=bool(preamble.size))
+    text, blocks = inflated_index(payload) if kind == Kind.DELTA_INDEX else (payload, None)
+    # Parsing so many would take long. Inside a JSON string these quotes are escaped.
+    limit_tensors(text.count(b'{"names":['))
+    index = json.loads(text)
+    if blocks is not None:
+        manifest, end = manifest_of_delta(source, index["tensors"], blocks)
+    else:
+        manifest, end = _manifest_of_whole(source, index["tensors"], preamble.version)
+    if end != index_at:
+        raise ValueError(f"its records end at byte {end} and its index starts at {index_at}")
     manifest.checked, manifest.save_id = source.verify, preamble.save_id or None
-    for number, described in enumerate(index["tensors"] if source.verify else ()):
+    add_values(manifest, index)
+    return manifest
+
+
+def _manifest_of_whole(source: Input, descriptions: list[Any], version: int) -> tuple[Manifest, int]:
+    manifest, starts = manifest_of(descriptions, PREAMBLE_BYTES, version)
+    for number, described in enumerate(descriptions if source.verify else ()):
         if len(described["records"]) == 2:
             # An empty tensor gives a load no reason to read its record.
             start, end = starts[number : number + 2].tolist()
             checked_payload(
                 source.read(start, end - start), Kind.TENSOR, start, source.name, described["names"]
             )
-    at = int(starts[-1])
-    if at != index_at:
-        raise ValueError(f"its records end at byte {at} and its index starts at {index_at}")
-    add_values(manifest, index)
-    return manifest
+    return manifest, int(starts[-1])
 
 
-def _read_index(source: Input, *, size_is_known: bool) -> tuple[int, Any]:
+def _read_index(source: Input, *, size_is_known: bool) -> tuple[int, Kind, bytes]:
     end_at = source.size - END_BYTES
     end = source.read(end_at, END_BYTES)
     head = Head.unpack(end)
@@ -58,10 +69,9 @@ def _read_index(source: Input, *, size_is_known: bool) -> tuple[int, Any]:
     if end_at - index_at > HEAD_BYTES + MAX_PAYLOAD_BYTES:
         raise ValueError(f"an index of {end_at - index_at} bytes is over the limit of {MAX_PAYLOAD_BYTES}")
     record = source.read(index_at, end_at - index_at)
-    text = checked_payload(record, Kind.INDEX, index_at, source.name)
-    # Parsing so many would take long. Inside a JSON string these quotes are escaped.
-    limit_tensors(record.count(b'{"names":['))
-    return index_at, json.loads(text)
+    is_delta = len(record) >= HEAD_BYTES and Head.unpack(record).kind == Kind.DELTA_INDEX
+    kind = Kind.DELTA_INDEX if is_delta else Kind.INDEX
+    return index_at, kind, checked_payload(record, kind, index_at, source.name)
 
 
 def add_values(manifest: Manifest, index: Any) -> None:

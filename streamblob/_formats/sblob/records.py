@@ -31,6 +31,9 @@ class Kind(IntEnum):
     DATA = 2
     INDEX = 3
     END = 4
+    BASE = 5
+    CHANGES = 6
+    DELTA_INDEX = 7
 
 
 class Preamble(NamedTuple):

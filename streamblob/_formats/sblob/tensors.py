@@ -36,12 +36,24 @@ def _info(name: str, dtype: Any, shape: Any, order: Any, device: Any, quantizati
     return TensorInfo(name, dtype, shape, dim_order=order, device=str(device), quantization=quantization)
 
 
+def names_of(descriptions: list[Any]) -> tuple[list[Any], Ints]:
+    """Each one's list of names, and its length."""
+    names = list(map(itemgetter("names"), descriptions))
+    counts = np.fromiter(map(len, names), np.int64, len(names))
+    if set(map(type, names)) - {list} or not counts.all():
+        raise ValueError("the names that it lists are malformed")
+    return names, counts
+
+
+def layouts_of(descriptions: list[Any]) -> tuple[list[int], list[TensorInfo]]:
+    """Each one's place among the distinct layouts, and those."""
+    layout, layouts = numbered(map(_layout, descriptions))
+    return layout, [_info("", *each) for each in layouts]
+
+
 def manifest_of(descriptions: list[Any], at: int, version: int) -> tuple[Manifest, Ints]:
     """Of the tensors whose records begin at `at`; and where each one's begin, and the last one's end."""
-    names = list(map(itemgetter("names"), descriptions))
-    name_counts = np.fromiter(map(len, names), np.int64, len(names))
-    if set(map(type, names)) - {list} or not name_counts.all():
-        raise ValueError("the names that it lists are malformed")
+    names, name_counts = names_of(descriptions)
     # Each tensor has one record of its own, and then its data's.
     lengths, crcs, counts = _pairs(descriptions, "records", least=1)
     own = np.cumsum(counts + 1) - counts - 1
@@ -61,7 +73,7 @@ def manifest_of(descriptions: list[Any], at: int, version: int) -> tuple[Manifes
     extents["start"] = starts[1:][is_data] - extents["length"]
     extents["place"] = places[:-1] - np.repeat(places[first], counts)
 
-    layout, layouts = numbered(map(_layout, descriptions))
+    layout, layouts = layouts_of(descriptions)
     tensors = table(
         TENSOR,
         len(own),
@@ -71,7 +83,7 @@ def manifest_of(descriptions: list[Any], at: int, version: int) -> tuple[Manifes
         extent_count=counts,
         tie=np.arange(len(own)),
     )
-    columns = Columns([each[0] for each in names], [_info("", *each) for each in layouts], tensors, extents)
+    columns = Columns([each[0] for each in names], layouts, tensors, extents)
     held = places[first + counts] - places[first]
     for row in np.flatnonzero(held != columns.nbytes)[:1]:
         raise ValueError(

@@ -34,10 +34,10 @@ class SblobWriter(Writer):
     appends = True
     packs = True
 
-    def __init__(self, file: BinaryIO, contents: Contents) -> None:
+    def __init__(self, file: BinaryIO, contents: Contents, *, is_delta: bool = False) -> None:
         super().__init__(file, contents)
         self._tensors: list[dict[str, Any]] = []
-        self._version = PACKED_VERSION if contents.compress else PLAIN_VERSION
+        self._version = PACKED_VERSION if contents.compress or is_delta else PLAIN_VERSION
         self._at = file.write(Preamble(0, contents.save_id, self._version).pack())
 
     @classmethod
@@ -52,7 +52,7 @@ class SblobWriter(Writer):
                 records + sum(item.info.nbytes for item in contents.items) // MAX_PACKED,
                 each + 12,
             )
-        _limit_index(len(_index(contents, [])) + records * each)
+        limit_index(len(index_of(contents, [])) + records * each)
 
     @classmethod
     def adapt_metadata(cls, metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,8 +67,8 @@ class SblobWriter(Writer):
         self, item: Item, start: int, data: memoryview, crc: int, encoding: int, size: int
     ) -> None:
         if start == 0:
-            described = _describe(item)
-            records = self._small_record(Kind.TENSOR, _json(described))
+            described = describe(item)
+            records = self._small_record(Kind.TENSOR, as_json(described))
             self._tensors.append(
                 {**described, "records": records, **({"packing": []} if self.contents.compress else {})}
             )
@@ -80,7 +80,7 @@ class SblobWriter(Writer):
 
     def finish(self) -> None:
         index_at = self._at.to_bytes(8, "little")
-        self._small_record(Kind.INDEX, _index(self.contents, self._tensors))
+        self._write_index()
         self._small_record(Kind.END, index_at)
         if self.file.seekable():
             # Lets the error for a cut file say how long it was.
@@ -88,6 +88,9 @@ class SblobWriter(Writer):
             self.file.seek(end - self._at)
             self.file.write(Preamble(self._at, self.contents.save_id, self._version).pack())
             self.file.seek(end)
+
+    def _write_index(self) -> None:
+        self._small_record(Kind.INDEX, index_of(self.contents, self._tensors))
 
     def _small_record(self, kind: Kind, payload: bytes) -> list[int]:
         return self._record(Head.of(kind, self._at, len(payload), crc32(payload)), payload)
@@ -99,7 +102,7 @@ class SblobWriter(Writer):
         return [head.length, head.crc]
 
 
-def _describe(item: Item) -> dict[str, Any]:
+def describe(item: Item) -> dict[str, Any]:
     info = item.info
     described: dict[str, Any] = {
         "names": [info.name, *item.aliases],
@@ -122,19 +125,20 @@ def _describe(item: Item) -> dict[str, Any]:
     return described
 
 
-def _index(contents: Contents, tensors: list[dict[str, Any]]) -> bytes:
+def index_of(contents: Contents, tensors: list[dict[str, Any]], blocks: bytes | None = None) -> bytes:
+    """`blocks` are those of a delta."""
     index: dict[str, Any] = {"tensors": tensors, "metadata": values.encode_metadata(contents.metadata)}
     if contents.tree is not DROP:
         index["tree"] = values.encode(contents.tree)
-    if contents.compress:
+    if contents.compress or blocks is not None:
         # The records' CRCs stand for their bytes, so a file of other values has another.
-        index["id"] = hashlib.sha256(_json(index)).hexdigest()[:32]
-    text = _json(index)
-    _limit_index(len(text))
+        index["id"] = hashlib.sha256(as_json(index) + (blocks or b"")).hexdigest()[:32]
+    text = as_json(index)
+    limit_index(len(text))
     return text
 
 
-def _limit_index(length: int) -> None:
+def limit_index(length: int) -> None:
     if length > MAX_PAYLOAD_BYTES:
         raise FormatError(
             f"a .sblob index of {length} bytes is over the limit of {MAX_PAYLOAD_BYTES};"
@@ -142,5 +146,5 @@ def _limit_index(length: int) -> None:
         )
 
 
-def _json(value: Any) -> bytes:
+def as_json(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()

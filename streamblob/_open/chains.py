@@ -1,0 +1,44 @@
+"""Follows a delta to its base, and that to its own, down to a whole checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+
+from .._chain import Chain, base_named, delta_of
+from .._io.base import Location
+from .._manifest import MAX_CHAIN
+from .._workers import in_worker
+from ..errors import FormatError, MissingShardError
+from .opener import Opened
+
+Open = Callable[[Sequence[Location]], Awaitable[Opened]]
+
+
+async def with_bases(opened: Opened, given: Sequence[Location], open_one: Open) -> Opened:
+    """`given` stands in for the base that it names. Those further down are found beside their deltas."""
+    links, seen = [opened], set[str]()
+    while delta := delta_of((last := links[-1]).catalog):
+        location = last.files[0].location
+        if location.name in seen:
+            raise FormatError(f"{opened.catalog.name}: its chain of deltas comes back to {location.name}")
+        if len(links) > MAX_CHAIN:
+            raise FormatError(f"{opened.catalog.name}: its chain is over the limit of {MAX_CHAIN} deltas")
+        seen.add(location.name)
+        cure = "Put that beside it" + ", or pass it as base" * (last is opened)
+        needs = f"{location.name} is a delta, and needs {base_named(delta)}"
+        if not given and (location.is_stream or not delta.base):
+            raise MissingShardError(f"{needs}. Pass that as base")
+        try:
+            links.append(await open_one(given or [location.sibling(name) for name in delta.base]))
+        except FileNotFoundError as error:
+            raise MissingShardError(f"{needs}, which is missing ({error}). {cure}") from error
+        given = ()
+    if len(links) == 1:
+        return opened
+    files = [parsed for link in links for parsed in link.files]
+    used = {parsed.location.name for parsed in files}
+    return opened._replace(
+        files=files,
+        catalog=await in_worker(Chain, [link.catalog for link in links[-2::-1]], links[-1].catalog),
+        passed_over=[location for location in opened.passed_over if location.name not in used],
+    )

@@ -1,0 +1,180 @@
+"""Patches the caller's memory with a delta that has been fetched and checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import trio
+
+from .._catalog import Catalog, Shard, Sources
+from .._chain import delta_of, wrong_base
+from .._columns import ranges
+from .._devices.caller import Caller
+from .._devices.transfers import Transfers
+from .._io.memory import MemoryFile
+from .._manifest import Manifest
+from .._meter import Meter
+from .._native import MAX_PACKED, TO_PATCH, TO_UNPATCH, Ints, Table, table
+from .._plan.outputs import Outputs
+from .._plan.patching import NO_PATCHES, SITE, fetching_moves, patches_of, plan_patches
+from .._plan.plan import Plan, plan_moves
+from .._tensors.memory import memory_of
+from .._tuning import Sizes, Tuning
+from .._workers import first_error, in_worker
+from ..errors import FormatError, StreamBlobError, some_of
+from .batches import Batch
+from .execution import targets_of
+from .kernels import trusted_kernels
+from .schedule import Schedule
+
+# Few enough for workers to share the blocks evenly; for a GPU, enough to fill it with one launch.
+_HOST_BLOCKS_IN_READ, _GPU_BLOCKS_IN_READ = 8, 128
+
+
+class _Into(Batch):
+    def __init__(self, sources: Sources, plan: Callable[[], Plan], nbytes: int, targets: Table) -> None:
+        super().__init__(sources, plan, nbytes)
+        self._given = targets
+
+    def allocate(self, transfers: Transfers) -> Table:
+        transfers.wait_for_caller(set(self._given["place"][self._given["place"] >= 0].tolist()))
+        return self._given
+
+
+class FetchedDelta:
+    """All of a delta in host memory. After `fetch` it needs its file no more.
+
+    Attributes:
+        base: the paths that it gives for its base.
+    """
+
+    def __init__(self, catalog: Catalog) -> None:
+        if not (delta := delta_of(catalog)):
+            raise FormatError(f"{catalog.name} is a whole checkpoint and not a delta; load_into takes it")
+        self.catalog, self.delta = catalog, delta
+        self.name, self.metadata, self.base = catalog.name, catalog.metadata, delta.base
+        stored = np.flatnonzero(catalog.columns.extents["length"])
+        self._patches, size = patches_of(catalog.columns.extents[stored], stored)
+        self._records = np.zeros(size, np.uint8)
+
+    async def fetch(self, tuning: Tuning | None, meter: Meter) -> None:
+        sources, patches, blocks = self.catalog.sources, self._patches, self.delta.blocks
+        sizes = Sizes.of(tuning, remote=sources.remote, cold=sources.is_cold(), chunk_size=MAX_PACKED)
+        records = self.catalog.columns.extents[patches["site"]]
+        moves = fetching_moves(records, blocks["size"][patches["site"]], 0, patches["start"])
+        buffer = targets_of([memory_of(self._records).span])
+        meter.expect(nbytes := int(records["length"].sum()))
+        batch = _Into(sources, lambda: plan_moves(sources, moves, sizes.buffer_size), nbytes, buffer)
+        await Schedule[Batch](sizes, Caller(), meter, max_under_way=1).run([batch])
+        # Writing a whole block cannot be undone, so what it will give is checked now.
+        whole = patches[patches["is_sparse"] == 0]
+        sites = table(SITE, len(whole), offset=whole["start"], size=whole["length"])
+        if (
+            await self.sums(buffer, sites, NO_PATCHES, Caller(), tuning) != blocks["after"][whole["site"]]
+        ).any():
+            raise FormatError(f"{self.name}: a block that it stores does not have the checksum that it lists")
+
+    def patches_for(self, blocks: Ints) -> Table:
+        """One for each of these blocks, which are stored."""
+        patches = self._patches[np.searchsorted(self._patches["site"], blocks)]
+        patches["site"] = np.arange(len(blocks))
+        return patches
+
+    async def sums(
+        self,
+        targets: Table,
+        sites: Table,
+        patches: Table,
+        caller: Caller,
+        tuning: Tuning | None,
+        how: int = TO_PATCH,
+    ) -> Ints:
+        """The CRC32 of each site, once it has had its patch."""
+        if not len(sites):
+            return np.zeros(0, np.int64)
+        gpus = set(targets["place"][sites["target"]].tolist()) - {-1}
+        sizes = Sizes.of(tuning, gpu=bool(gpus), chunk_size=MAX_PACKED)
+        kernels = await in_worker(trusted_kernels, gpus) if gpus else {}
+        in_read = _GPU_BLOCKS_IN_READ if kernels else _HOST_BLOCKS_IN_READ
+        program, sums = plan_patches(sites, patches, sizes.buffer_size, in_read, how)
+        sources = Sources([Shard(MemoryFile(self._records.data, self.name), Manifest([]))])
+        batch = _Into(sources, lambda: Plan(program), 0, targets)
+        await Schedule[Batch](sizes, caller, Meter(), max_under_way=1, kernels=kernels).run([batch])
+        assert batch.execution
+        crcs: Ints = batch.execution.outcomes["crc"][sums]
+        return crcs
+
+
+class Updating:
+    """Each block of memory must hold the base or the result, so an update can be repeated."""
+
+    def __init__(
+        self, fetched: FetchedDelta, outputs: Outputs, caller: Caller, tuning: Tuning | None
+    ) -> None:
+        self._fetched, self._outputs, self._caller, self._tuning = fetched, outputs, caller, tuning
+        columns = fetched.catalog.columns
+        tensors = columns.tensors[outputs.rows]
+        numbers = ranges(tensors["first_extent"], tensors["extent_count"])
+        order = np.argsort(numbers, kind="stable")
+        self._numbers = numbers[order]
+        self._blocks, self._records = fetched.delta.blocks[self._numbers], columns.extents[self._numbers]
+        self._sites = table(
+            SITE,
+            len(order),
+            target=np.repeat(np.arange(len(outputs)), tensors["extent_count"])[order],
+            offset=self._records["place"],
+            size=self._blocks["size"],
+        )
+        self._targets = targets_of([outputs.memories[key].span for key in outputs.keys])
+        self._outdated = np.zeros(0, np.int64)
+
+    def _outputs_of(self, sites: Any) -> Outputs:
+        return self._outputs[np.unique(self._sites["target"][sites])]
+
+    async def check(self) -> Outputs:
+        """Returns the outputs that are to change."""
+        found = await self._fetched.sums(self._targets, self._sites, NO_PATCHES, self._caller, self._tuning)
+        before, after = self._blocks["before"], self._blocks["after"]
+        has_base = self._fetched.delta.origins[self._outputs.rows][self._sites["target"]] >= 0
+        if (is_wrong := has_base & (found != before) & (found != after)).any():
+            names = self._outputs_of(is_wrong).keys
+            raise wrong_base(self._fetched.catalog, "the memory", names, ". Nothing was written")
+        # Once in 2^32 times, a change leaves a block's CRC as it was. Such a block is stored whole.
+        is_hidden = has_base & (before == after) & (self._records["length"] > 0)
+        self._outdated = np.flatnonzero((found != after) | is_hidden)
+        return self._outputs_of(self._outdated)
+
+    async def write(self) -> None:
+        """No cancel leaves it half done. What can be undone comes first."""
+        outdated = self._outdated
+        is_sparse = self._fetched.patches_for(self._numbers[outdated])["is_sparse"] > 0
+        sparse, whole = outdated[is_sparse], outdated[~is_sparse]
+        untrusted = outdated
+        try:
+            with trio.CancelScope(shield=True):
+                if len(wrong := await self._apply(sparse, "after")):
+                    untrusted = await self._apply(sparse, "before", TO_UNPATCH)
+                else:
+                    wrong = await self._apply(whole, "after")
+            if len(wrong):
+                raise FormatError(
+                    f"{self._fetched.name}: patching {some_of(self._outputs_of(wrong).keys)} did not give the"
+                    " checksums that the delta lists. It is malformed, or the memory was written to meanwhile"
+                    + "; the update was undone"
+                    * (not len(untrusted))
+                )
+        except BaseException as raised:
+            if isinstance(error := first_error(raised), StreamBlobError):
+                error.untrusted = tuple(self._outputs_of(untrusted).each_key())
+            raise
+
+    async def _apply(self, sites: Ints, expected: str, how: int = TO_PATCH) -> Ints:
+        """Returns those that do not then have the expected sum."""
+        patches = self._fetched.patches_for(self._numbers[sites])
+        found = await self._fetched.sums(
+            self._targets, self._sites[sites], patches, self._caller, self._tuning, how
+        )
+        wrong: Ints = sites[found != self._blocks[expected][sites]]
+        return wrong

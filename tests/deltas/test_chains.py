@@ -1,0 +1,283 @@
+"""A delta is saved small, and loads like any checkpoint."""
+
+import io
+import shutil
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+import streamblob as sb
+from streamblob._api import bases
+from streamblob._open import chains
+from tests.formats.fuzzing import Pipe
+from tests.support import TINY, assert_same, flip_bit
+
+from .steps import BLOCK, copied, save_chain, stepped, weights, words
+
+
+@pytest.fixture(scope="module")
+def chain(tmp_path_factory):
+    return save_chain(tmp_path_factory.mktemp("chain"), 3)
+
+
+@pytest.fixture
+def small(tmp_path):
+    return save_chain(tmp_path, 2, weights(rows=3))
+
+
+@pytest.mark.parametrize("options", [{}, {"tuning": TINY}, {"mapped": True}, {"verify": "require"}], ids=str)
+def test_each_step_of_a_chain_loads_bit_for_bit(chain, options):
+    for path, values in chain[1:]:
+        loaded = sb.sync.load(path, **options)
+        assert_same(loaded, values)
+        assert list(loaded) == list(values) and loaded.report.verified
+
+
+def test_a_changed_value_costs_under_two_bytes(tmp_path):
+    old = {"w": weights()["large"]}
+    new = copied(old)
+    words(new["w"])[np.random.default_rng(0).random(new["w"].size) < 0.02] += 1
+    sb.sync.save(tmp_path / "d.sblob", new, base=old)
+    assert (tmp_path / "d.sblob").stat().st_size < 1.2 * (words(new["w"]) != words(old["w"])).sum()
+
+
+def test_what_is_unchanged_costs_next_to_nothing(tmp_path, chain):
+    sb.sync.save(tmp_path / "same.sblob", chain[0][1], base=chain[0][0])
+    assert (tmp_path / "same.sblob").stat().st_size < 600
+    assert_same(sb.sync.load(tmp_path / "same.sblob", base=chain[0][0]), chain[0][1])
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_blocks_that_changed_all_over_are_stored_whole(tmp_path, compress):
+    steps = [weights()]
+    for number, block in enumerate([1, None, 0, 2, 1, None]):
+        steps.append(stepped(steps[-1], number, 0.001))
+        if block is not None:
+            within = np.s_[block * BLOCK // 2 : (block + 1) * BLOCK // 2]
+            words(steps[-1]["large"])[within] = words(weights(number + 1)["large"])[within]
+    sb.sync.save(tmp_path / "0.sblob", steps[0])
+    for number, values in enumerate(steps[1:], 1):
+        path = tmp_path / f"{number}.sblob"
+        sb.sync.save(path, values, base=tmp_path / f"{number - 1}.sblob", compress=compress)
+        assert path.stat().st_size < BLOCK * (0.75 if compress else 1.01)
+        assert_same(loaded := sb.sync.load(path, select=["large"]), {"large": values["large"]})
+    # By now every block has been replaced, and the root is not read.
+    assert loaded.report.bytes_read < 2.5 * BLOCK
+
+
+def test_tensors_may_be_added_removed_reshaped_and_tied(tmp_path, small):
+    values = stepped(small[-1][1], 9)
+    del values["bytes"]
+    values |= {"added": np.arange(5.0), "wide": values["wide"].reshape(17, 30), "tied": values["large"]}
+    values |= {"long": values["long"].astype(np.int32), "columns": np.ascontiguousarray(values["columns"])}
+    sb.sync.save(tmp_path / "3.sblob", values, base=small[-1][0])
+    sb.sync.save(tmp_path / "4.sblob", later := stepped(values, 10), base=tmp_path / "3.sblob")
+    assert_same(loaded := sb.sync.load(tmp_path / "3.sblob"), values)
+    assert loaded["tied"] is loaded["large"]
+    assert_same(sb.sync.load(tmp_path / "4.sblob"), later)
+
+
+def test_its_plain_values_and_metadata_are_its_own(tmp_path):
+    old, new = ({"model": {"w": np.arange(99) // n}, "step": n, f"only{n}": None} for n in (1, 2))
+    sb.sync.save(tmp_path / "1.sblob", old, metadata={"first": 1})
+    sb.sync.save(tmp_path / "2.sblob", new, metadata={"second": 2}, base=old, base_name="1.sblob")
+    loaded = sb.sync.load(tmp_path / "2.sblob")
+    np.testing.assert_equal(loaded.tree(), new)
+    assert loaded.metadata == {"second": 2}
+
+
+def _as_torch(values):
+    return {name: torch.from_numpy(each) for name, each in values.items()}
+
+
+BASES = {
+    "base.safetensors": lambda path, values: safetensors.numpy.save_file(
+        {name: each.copy("C") for name, each in values.items()}, path
+    ),
+    "base.pt": lambda path, values: torch.save(_as_torch(values), path),
+    "base.npz": lambda path, values: np.savez_compressed(path, **values),
+    "shards": lambda path, values: sb.sync.save(path, values, max_shard_size=1000),
+    "below/packed.sblob": lambda path, values: sb.sync.save(path, values, compress=True),
+}
+
+
+@pytest.mark.parametrize("name", BASES)
+def test_the_base_is_any_checkpoint(tmp_path, name):
+    old = weights() | {"large": weights()["large"].view(np.float16)}
+    (tmp_path / "below").mkdir()
+    BASES[name](tmp_path / name, old)
+    sb.sync.save(path := tmp_path / "delta.sblob", new := stepped(old, 1), base=tmp_path / name)
+    assert path.stat().st_size < 50_000
+    assert_same(sb.sync.load(path, verify="require"), new)
+    assert_same(sb.sync.load(path, select=[sb.Part("large", np.s_[400:])]), {"large": new["large"][400:]})
+    assert sb.sync.verify(path).verified
+
+
+def test_the_base_is_known_by_its_values_and_not_by_its_file(tmp_path, small):
+    sb.sync.convert(small[1][0], tmp_path / "flat.safetensors")
+    for path, _ in small[:2]:
+        path.unlink()
+    assert_same(sb.sync.load(small[2][0], base=tmp_path / "flat.safetensors"), small[2][1])
+
+
+def test_a_delta_in_the_folder_that_is_its_base(tmp_path):
+    sb.sync.save(f"{tmp_path}/", old := weights(rows=3))
+    sb.sync.save(tmp_path / "tuned.sblob", new := stepped(old, 1), base=tmp_path)
+    assert_same(sb.sync.load(tmp_path / "tuned.sblob"), new)
+
+
+PARTS = [
+    np.s_[330:660],
+    np.s_[::-7, 5:90],
+    np.s_[699],
+    np.s_[327, 100],
+    np.s_[:, 800],
+    np.s_[5:5],
+    np.s_[None, 1:3],
+]
+
+
+def test_slices_and_casts(chain):
+    path, values = chain[-1]
+    select = {str(at): sb.Part("large", index) for at, index in enumerate(PARTS)}
+    expected = {str(at): np.asarray(values["large"][index]) for at, index in enumerate(PARTS)}
+    select["columns"], expected["columns"] = sb.Part("columns", np.s_[3:, 2:4]), values["columns"][3:, 2:4]
+    assert_same(sb.sync.load(path, select=select), expected)
+    with np.errstate(invalid="ignore"):
+        widened = {key: each.astype(np.float32) for key, each in expected.items()}
+    for key, array in sb.sync.load(path, select=select, dtype="float32").items():
+        np.testing.assert_array_equal(array, widened[key])
+
+
+def test_a_slice_reads_only_its_blocks(tmp_path):
+    sb.sync.save(tmp_path / "0.sblob", old := weights(), chunk_size=4096)
+    sb.sync.save(path := tmp_path / "1.sblob", stepped(old, 1), base=tmp_path / "0.sblob")
+    part = sb.Part("large", np.s_[400:410])
+    assert sb.sync.load(path, select=[part]).report.bytes_read < 1.1 * BLOCK
+    with sb.sync.open(path) as opened:
+        assert [opened.files[file] for file, _, _ in opened.byte_ranges(part)] == [
+            str(tmp_path / "0.sblob"),
+            str(path),
+        ]
+
+
+def test_stream_load_into_and_convert(tmp_path, chain):
+    path, values = chain[-1]
+    with sb.sync.stream(path, tuning=TINY) as blobs:
+        assert_same({blob.name: blob.array for blob in blobs}, values)
+    targets = {name: np.zeros(each.shape, each.dtype) for name, each in values.items()}
+    targets["wide"] = np.zeros((30, 34), np.float32)[::-1, ::2]
+    sb.sync.load_into(path, targets)
+    assert_same(targets, values)
+    sb.sync.convert(path, tmp_path / "flat.sblob")
+    assert_same(sb.sync.load((tmp_path / "flat.sblob").read_bytes()), values)
+    sb.sync.convert(tmp_path / "flat.sblob", tmp_path / "d.sblob", base=chain[0][0], tuning=TINY)
+    assert_same(sb.sync.load(tmp_path / "d.sblob", base=chain[0][0]), values)
+    assert (tmp_path / "d.sblob").stat().st_size < 150_000
+
+
+def test_a_cast_warns_as_for_any_file(tmp_path):
+    sb.sync.save(tmp_path / "0.sblob", old := {"a": np.ones(99, "f2"), "big": np.ones(99, "f4")})
+    old["big"][3] = 7e4
+    sb.sync.save(tmp_path / "1.sblob", old, base=tmp_path / "0.sblob")
+    with pytest.warns(RuntimeWarning, match="infinite in: 'big'"):
+        sb.sync.load(tmp_path / "1.sblob", dtype="float16")
+
+
+def test_through_a_pipe(small):
+    (base, old), (_, new) = small[:2]
+    sb.sync.save(piped := Pipe(), new, base=old)
+    assert_same(sb.sync.load(Pipe(piped.getvalue()), base=base), new)
+    for source in (Pipe(piped.getvalue()), piped.getvalue()):
+        with pytest.raises(FileNotFoundError, match=r"is a delta.* as base"):
+            sb.sync.load(source)
+
+
+def test_a_missing_base_is_named(tmp_path, small):
+    (tmp_path / "away").mkdir()
+    shutil.move(small[0][0], tmp_path / "away")
+    with pytest.raises(
+        sb.TruncatedError, match=r"1\.sblob is a delta, and needs its base '0\.sblob'"
+    ) as raised:
+        sb.sync.load(small[2][0])
+    assert isinstance(raised.value, FileNotFoundError)
+    assert_same(sb.sync.load(small[1][0], base=tmp_path / "away" / "0.sblob"), small[1][1])
+
+
+@pytest.mark.parametrize("name", ["large", "frozen"])
+@pytest.mark.parametrize(
+    "call", [sb.sync.load, sb.sync.verify, lambda path: sb.sync.load(path, verify="off")]
+)
+def test_a_base_with_one_other_bit_is_refused(small, name, call):
+    path, values = small[0]
+    words(values[name])[7] ^= 1
+    sb.sync.save(path, values)
+    with pytest.raises(sb.WrongBaseError, match=rf"needs its base '0\.sblob'.* '{name}'"):
+        call(small[2][0])
+
+
+def test_a_base_of_other_tensors_or_another_step_is_refused_before_a_byte_is_written(tmp_path, small):
+    values = small[0][1]
+    sb.sync.save(tmp_path / "other.sblob", stepped(values, 77), base=small[0][0])
+    sb.sync.save(tmp_path / "lacking.sblob", {"wide": values["wide"]})
+    sb.sync.save(tmp_path / "cast.sblob", values | {"wide": values["wide"].astype(ml_dtypes.bfloat16)})
+    targets = copied(values)
+    for name in ("other", "lacking", "cast"):
+        with pytest.raises(sb.WrongBaseError, match=r"needs its base '1\.sblob'"):
+            sb.sync.load_into(small[2][0], targets, base=tmp_path / f"{name}.sblob")
+    assert_same(targets, values)
+
+
+def test_every_byte_of_a_delta_is_under_a_checksum(tmp_path):
+    _, (path, _) = save_chain(tmp_path, 1, {"w": np.arange(99, dtype="i2"), "x": np.array(1)})
+    for offset in range(path.stat().st_size):
+        flip_bit(path, offset, offset % 8)
+        with pytest.raises(sb.ChecksumError) as raised:
+            sb.sync.load(path)
+        assert raised.value.file == str(path)
+        flip_bit(path, offset, offset % 8)
+
+
+def test_a_delta_never_takes_the_place_of_its_base(small):
+    for target in small[:2]:
+        with pytest.raises(sb.FormatError, match="part of the base"):
+            sb.sync.save(target[0], small[2][1], base=small[1][0])
+    with pytest.raises(ValueError, match="another path"):
+        sb.sync.save(small[0][0], small[1][1], base=small[0][1], base_name="0.sblob")
+    assert_same(sb.sync.load(small[2][0]), small[2][1])
+
+
+def test_a_chain_that_comes_back_to_itself_is_refused(small):
+    sb.sync.save(small[0][0], small[0][1], base=small[2][1], base_name="2.sblob")
+    with pytest.raises(sb.FormatError, match="comes back"):
+        sb.sync.load(small[2][0])
+
+
+def test_a_chain_has_a_limit(tmp_path, small, monkeypatch):
+    monkeypatch.setattr(bases, "MAX_CHAIN", 2)
+    monkeypatch.setattr(chains, "MAX_CHAIN", 2)
+    path, values = small[2]
+    assert_same(sb.sync.load(path), values)
+    with pytest.raises(sb.FormatError, match="limit"):
+        sb.sync.save(tmp_path / "3.sblob", values, base=path)
+    sb.sync.save(tmp_path / "3.sblob", values, base=values, base_name=path.name)
+    with pytest.raises(sb.FormatError, match="over the limit of 2 deltas"):
+        sb.sync.load(tmp_path / "3.sblob")
+
+
+def test_what_cannot_be_a_delta_is_refused(tmp_path, small):
+    base, values = small[0]
+    for target in (tmp_path / "d.safetensors", f"{tmp_path}/folder/"):
+        with pytest.raises(sb.FormatError, match=r"one \.sblob file"):
+            sb.sync.save(target, values, base=base)
+    share = sb.DistTensorView((4,), np.zeros(2), grid=(2,), coordinate=(0,), split=(0,))
+    with pytest.raises(sb.FormatError, match="share"):
+        sb.sync.save(io.BytesIO(), {"share": share}, base=base)
+    with pytest.raises(ValueError, match="inside"):
+        sb.sync.save(io.BytesIO(), values, base=values, base_name="../0.sblob")
+    with pytest.raises(sb.FormatError, match="by itself"):
+        sb.sync.load([path for path, _ in small])
+    assert sb.sync.verify([path for path, _ in small]).verified
