@@ -21,6 +21,7 @@ from ..errors import (
 )
 from . import verifying
 from .jobs import Job, described_as
+from .plans import Plan, follow, follow_blocking
 from .sources import StorageOptions, Target
 
 P = ParamSpec("P")
@@ -113,29 +114,24 @@ def _audit(
             yield finding
 
 
-def _next(steps: _Steps, result: Any) -> Job[Any] | Finding | None:
+def _next_finding(steps: _Steps) -> Plan[Finding | None]:
     try:
-        return steps.send(result)
+        step = next(steps)
+        while not isinstance(step, Finding):
+            step = steps.send((yield step))
     except StopIteration:
         return None
+    return step
 
 
 async def _awaited(steps: _Steps) -> AsyncIterator[Finding]:
-    result = None
-    while step := _next(steps, result):
-        if isinstance(step, Finding):
-            yield step
-        else:
-            result = await step.run()
+    while finding := await follow(_next_finding(steps)):
+        yield finding
 
 
 def _blocking(steps: _Steps) -> Iterator[Finding]:
-    result = None
-    while step := _next(steps, result):
-        if isinstance(step, Finding):
-            yield step
-        else:
-            result = step.run_blocking()
+    while finding := follow_blocking(_next_finding(steps)):
+        yield finding
 
 
 def _twin(iterate: Callable[[_Steps], T], define: Callable[P, _Steps]) -> Callable[P, T]:

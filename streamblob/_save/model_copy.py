@@ -35,7 +35,10 @@ class ModelCopy:
         self.adapter: tuple[Location, Destination] | None = None
         self._target = target = destination.location
         self._files: dict[str, bytes] = {}
-        if len(sources) != 1 or not destination.is_folder or not (source := sources[0]).owner:
+        if len(sources) != 1 or not destination.is_folder:
+            return
+        # A configuration of another library, or one with a typing error, is the model's all the same.
+        if not ((source := sources[0]).owner or source.has(owners.CONFIG)):
             return
         if destination.format.name == folders.DEFAULT_FORMAT:
             if source.owner == "peft":

@@ -164,3 +164,12 @@ def test_a_training_checkpoint_becomes_what_save_pretrained_writes(tmp_path, kin
     assert not any(info.values())
     assert all(map(torch.equal, loaded.state_dict().values(), model.state_dict().values()))
     assert sb.sync.verify(tmp_path / "two").verified
+
+
+@pytest.mark.parametrize("config", ['{"architecture": "resnet18"}', '{"model_type": "llama",}'])
+def test_a_configuration_of_no_known_owner_goes_along(tmp_path, config):
+    sb.sync.save(tmp_path / "m/model.safetensors", {"w": np.ones(2)})
+    (tmp_path / "m/config.json").write_text(config)
+    (tmp_path / "m/tokenizer.json").write_text("{}")
+    assert run("convert", tmp_path / "m", f"{tmp_path}/out/", "--dtype", "bf16").exit_code == 0
+    assert (tmp_path / "out/config.json").read_text() == config and (tmp_path / "out/tokenizer.json").exists()
