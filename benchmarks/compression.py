@@ -75,19 +75,16 @@ def sizes(folder, options):
             print(f"       {peer}: {100 * len(pack(flat(model))) / size_of(model):.2f}%")
 
 
-class Discarding(io.RawIOBase):
-    def writable(self):
-        return True
-
-    def write(self, data):
-        return len(data)
-
-
 def one_core(folder, options):
-    """Ours is a whole save and a whole load, with their checksums, from memory to memory."""
+    """Ours are a whole save to the null device and a whole load from memory, each with its checksums."""
     model, one = published(SMOL), sb.Tuning(workers=1)
+
+    def save():
+        with open(os.devnull, "wb") as nowhere:
+            sb.sync.save(nowhere, model, compress=True, tuning=one)
+
     rivals = {
-        "pack": lambda: sb.sync.save(Discarding(), model, compress=True, tuning=one),
+        "pack": save,
         "unpack": partial(sb.sync.load, packed(model), verify="require", tuning=one),
     }
     inputs = []

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from .._manifest import Extent, Fixes, Item
-from .._native import BLOCK_SIZE, CHECK, MAX_PACKED, MOVE, TO_DIFFER, TO_PACK, TO_SUM, Ints
+from .._native import BLOCK_SIZE, CHECK, MAX_PACKED, MOVE, RAW, TO_DIFFER, TO_PACK, TO_SUM, Ints
 from .._tensors.dtypes import ELEMENT_SIZES
 from .._tensors.info import dense_strides
-from .._tensors.memory import Memory
+from .._tensors.memory import Memory, Span
 from .._tensors.strided import Copy, Dim, boxes, offset_of
-from .moves import Row, moves_of, operation_of, plain
-from .program import NO_CHECKS, Program
+from .moves import Row, moves_of, operation_of
+from .program import Program
 
 _GAP = 4096
 # The width of the values in which the tiered code finds an exponent, or for 1 takes the whole byte.
@@ -24,6 +25,7 @@ _PACKED_WIDTHS = {name: size for name, size in ELEMENT_SIZES.items() if size == 
     **dict.fromkeys(["float32", "complex64"], 4),
 }
 _ONLY_IF_REPEATED = 8
+_MOST_REMEMBERED_MOVES = 200
 
 
 class Chunk(NamedTuple):
@@ -35,9 +37,21 @@ class Chunk(NamedTuple):
     length: int
     place: int
 
+    @property
+    def is_as_it_lies(self) -> bool:
+        return self.memory.is_dense(self.item.info.dim_order) and not self.memory.big_endian
+
+    @property
+    def source(self) -> Span:
+        """Its own bytes where it can, so that equal chunks of different tensors have equal programs."""
+        memory = self.memory
+        return (
+            Span(memory.address + self.start, self.length, memory.gpu) if self.is_as_it_lies else memory.span
+        )
+
 
 def plan_gather(chunks: Sequence[Chunk], bases: Ints, buffer_size: int, *, pack: bool) -> Program:
-    """For one worker. Its sources are each chunk's tensor and, last, the buffer that is its first target.
+    """For one worker. Its sources are each chunk's `source` and, last, the buffer that is its first target.
 
     It sums each chunk or, with `pack`, packs each of its `records` to the same place in a second target.
     """
@@ -48,13 +62,11 @@ def plan_gather(chunks: Sequence[Chunk], bases: Ints, buffer_size: int, *, pack:
         if chunk.length
         for move in _moves(chunk, base)
     ]
-    checks = np.array(
-        [(buffer + chunk.place, chunk.length, 0) for chunk in chunks if chunk.length and not pack], CHECK
-    )
+    checks = [(buffer + chunk.place, chunk.length, 0) for chunk in chunks if chunk.length and not pack]
     for chunk in chunks if pack else ():
         width = _PACKED_WIDTHS.get(chunk.item.info.dtype, _ONLY_IF_REPEATED)
         moves += [packing_move(buffer + place, length, width, 1, place) for place, length in records(chunk)]
-    return Program.of(np.array(moves, MOVE), checks, checks, bases, buffer_size, _GAP)
+    return _program(moves, checks, bases, buffer_size)
 
 
 def plan_differences(
@@ -86,8 +98,19 @@ def plan_differences(
                 if old
                 else packing_move(start, size, width, 1, place)
             )
-    moves = np.array(gathering + comparing, MOVE)
-    return Program.of(moves, NO_CHECKS, NO_CHECKS, bases, buffer_size, _GAP), len(gathering)
+    return _program(gathering + comparing, [], bases, buffer_size), len(gathering)
+
+
+def _program(moves: list[Row], checks: Sequence[Row], bases: Ints, buffer_size: int) -> Program:
+    """A model's bufferfuls are much alike, and to plan one takes as long as to run it, with the GIL."""
+    make = _remembered if len(moves) <= _MOST_REMEMBERED_MOVES else _remembered.__wrapped__
+    return make(tuple(moves), tuple(checks), tuple(bases.tolist()), buffer_size)
+
+
+@lru_cache(maxsize=64)
+def _remembered(moves: tuple[Row, ...], checks: tuple[Row, ...], bases: Row, buffer_size: int) -> Program:
+    sums = np.array(list(checks), CHECK)
+    return Program.of(np.array(list(moves), MOVE), sums, sums, np.array(bases), buffer_size, _GAP)
 
 
 def records(chunk: Chunk, size: int = MAX_PACKED) -> list[tuple[int, int]]:
@@ -106,10 +129,10 @@ def differing_move(start: int, length: int, step: int, width: int, target: int, 
 
 def _moves(chunk: Chunk, base: int, target: int = 0) -> Iterator[Row]:
     item, memory, start, length, place = chunk
-    order, width, extents = item.info.dim_order, memory.element_size, [Extent(0, memory.span.length)]
-    if memory.is_dense(order) and not memory.big_endian:
-        yield from moves_of(plain(start, place, length), 1, 0, target, extents, base)
+    if chunk.is_as_it_lies:
+        yield base, length, RAW, length, 0, 1, 0, length, 1, 1, 0, target, place, 0, 1
         return
+    order, width, extents = item.info.dim_order, memory.element_size, [Extent(0, memory.span.length)]
     operation = operation_of(memory.dtype, memory.dtype, Fixes(memory.big_endian))
     shape = tuple(memory.shape[dim] for dim in order)
     strides = [memory.strides[dim] for dim in order]

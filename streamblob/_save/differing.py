@@ -38,7 +38,8 @@ async def write_differences(
             buffers = transfers.outputs_of(staging, min(gpus, default=None), 2)
             outputs = [Span(buffer.address, len(buffer.view)) for buffer in buffers]
             before = [olds.get(chunk.item.info.name) for chunk in chunks]
-            spans = [chunk.memory.span for chunk in chunks] + [old.span for old in before if old]
+            were = [chunk._replace(memory=old) for chunk, old in zip(chunks, before, strict=True) if old]
+            spans = [chunk.source for chunk in (*chunks, *were)]
             sources = Sources(spans=[*spans, outputs[0]])
             program, first = plan_differences(
                 chunks, before, sources.bases, sizes.buffer_size, pack=writer.contents.compress

@@ -42,7 +42,7 @@ async def write_tensors(
         with meter.clock() as clock, transfers.staging() as staging:
             buffers = transfers.outputs_of(staging, min(gpus, default=None), 1 + pack)
             outputs = [Span(buffer.address, len(buffer.view)) for buffer in buffers]
-            sources = Sources(spans=[*(chunk.memory.span for chunk in chunks), outputs[0]])
+            sources = Sources(spans=[*(chunk.source for chunk in chunks), outputs[0]])
             program = plan_gather(chunks, sources.bases, sizes.buffer_size, pack=pack)
             execution = Execution(program, sources, targets_of(outputs), transfers, stop=ctypes.c_int64())
             execution.perform(staging, clock)
