@@ -1,5 +1,6 @@
 """Slow imports are left to those who need them."""
 
+import shutil
 import subprocess
 import sys
 
@@ -49,3 +50,10 @@ def test_commands_need_no_ml_dtypes_for_bfloat16(tmp_path):
 def test_nor_do_torchs_users(tmp_path):
     pytest.importorskip("torch")
     assert "ml_dtypes" not in imported_by(WITH_TORCH, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_clone_without_its_native_library_says_how_to_build_it(tmp_path):
+    shutil.copytree(sb.__path__[0], tmp_path / "streamblob", ignore=shutil.ignore_patterns("*.so"))
+    command = [sys.executable, "-c", "import streamblob"]
+    assert "pip install -e ." in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr

@@ -21,7 +21,7 @@ RAW, TIERED, REPEATED, TO_PACK, MALFORMED = 0, 1, 2, -1, -1
 SPARSE, TO_DIFFER, TO_PATCH, TO_UNPATCH, TO_SUM = 3, -2, -3, -4, -5
 BLOCK_SIZE = 512 << 10
 HOST, PINNED = -1, -2
-STOPPED, ENDED_EARLY, FETCH_FAILED, CUDA_FAILED = -1, -2, -3, -4
+STOPPED, ENDED_EARLY, CUDA_FAILED = -1, -2, -4
 STAGES = ("read", "checksum", "copy", "wait")
 FLOATS = {"float16": 1, "bfloat16": 2, "float32": 3, "float64": 4}
 SWAP_BYTES, IS_COMPLEX, CONJUGATE, FLIP_SIGN, NEGATE_INTEGER = 256, 512, 1024, 2048, 4096
@@ -110,6 +110,11 @@ def _bound(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any
 
 
 _PATH = str(Path(__file__).with_name("libstreamblob.so"))
+if not Path(_PATH).exists():
+    raise ImportError(
+        f"{_PATH} has not been built. In a clone of streamblob, run `pip install -e .`;"
+        " or start Python in another folder, to use a copy that is installed"
+    )
 # Short calls keep the GIL: beside a busy thread it takes 5 ms to get it back.
 _with_gil, _without_gil = ctypes.PyDLL(_PATH), ctypes.CDLL(_PATH)
 

@@ -50,10 +50,6 @@ class Copy(NamedTuple):
     def source_strides(self) -> Shape:
         return tuple(dim.source for dim in self.dims)
 
-    @property
-    def target_strides(self) -> Shape:
-        return tuple(dim.target for dim in self.dims)
-
 
 def reach(shape: Sequence[int], strides: Sequence[int], element_size: int) -> int:
     """The bytes from the first element to the end of the furthest one after it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -153,6 +154,8 @@ def convert(
             return
         for line in _summary(report, target, dry_run):
             say(line, aside=aside)
+        if (compress or base) and report.written and all(map(os.path.isfile, report.written)):
+            say(f"It takes {size_text(sum(map(os.path.getsize, report.written)))} on disk")
         if compress and len(report.written) > 1:
             say(
                 "Only streamblob reads a compressed folder: use its from_pretrained or its vLLM plugin.",

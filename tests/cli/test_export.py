@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 import streamblob as sb
+from streamblob.cli.output import size_text
 from tests.support import TINY, assert_same, random_tensors
 
 from .test_commands import run
@@ -173,3 +174,11 @@ def test_a_configuration_of_no_known_owner_goes_along(tmp_path, config):
     (tmp_path / "m/tokenizer.json").write_text("{}")
     assert run("convert", tmp_path / "m", f"{tmp_path}/out/", "--dtype", "bf16").exit_code == 0
     assert (tmp_path / "out/config.json").read_text() == config and (tmp_path / "out/tokenizer.json").exists()
+
+
+@pytest.mark.parametrize("options", [["--compress"], ["--base", "zeros.sblob"]])
+def test_a_target_that_is_smaller_than_its_tensors_is_given_its_size(tmp_path, monkeypatch, options):
+    monkeypatch.chdir(tmp_path)
+    sb.sync.save("zeros.sblob", {"w": np.zeros(1 << 19, "f4")})
+    printed = run("convert", "zeros.sblob", "small.sblob", *options).stdout
+    assert f"It takes {size_text(Path('small.sblob').stat().st_size)} on disk" in printed
