@@ -58,13 +58,19 @@ INLINE Pair pair_at(const void *block, int at, int is_bfloat16) {
     return (Pair){(Word){bits << 16}.value, (Word){bits & 0xFFFF0000}.value};
 }
 
+// A block of bfloat16 is a page, where the CPU's own prefetching stops. An address past the end does no harm.
+INLINE void fetch_next(const void *block, int at) {
+    __builtin_prefetch((const void *)((u64)block + 4 * (PAIRS + at)));
+}
+
 // Sums distances from a value near the mean, or large values would cancel.
 INLINE int summarize_floats(const void *block, int is_bfloat16, Summary *all) {
     float near = all->count ? all->mean : pair_at(block, 0, is_bfloat16).one;
     for (int attempt = 0; attempt < 2; attempt++) {
         float lows[LANES], highs[LANES], rests[LANES] = {0}, squared[LANES] = {0};
         for (int lane = 0; lane < LANES; lane++) lows[lane] = INFINITY, highs[lane] = -INFINITY;
-        for (int i = 0; i < PAIRS; i += LANES)
+        for (int i = 0; i < PAIRS; i += LANES) {
+            if (is_bfloat16) fetch_next(block, i);
 #pragma GCC unroll 1
             for (int lane = 0; lane < LANES; lane++) {
                 Pair pair = pair_at(block, i + lane, is_bfloat16);
@@ -73,6 +79,7 @@ INLINE int summarize_floats(const void *block, int is_bfloat16, Summary *all) {
                 lows[lane] = MIN(lows[lane], low), highs[lane] = MAX(highs[lane], high);
                 rests[lane] += one + other, squared[lane] += one * one + other * other;
             }
+        }
         double least = INFINITY, greatest = -INFINITY, rest = 0, squares = 0;
         for (int lane = 0; lane < LANES; lane++) {
             least = MIN(least, lows[lane]), greatest = MAX(greatest, highs[lane]);
@@ -90,13 +97,18 @@ INLINE int summarize_floats(const void *block, int is_bfloat16, Summary *all) {
 
 INLINE int compare_floats(const void *first, const void *second, int is_bfloat16, float bound, Difference *all) {
     // The bits of distances are in the order of their values, with infinity and NaN above all.
-    int largest = 0, changed = 0, most = (int)(Word){.value = bound}.bits;
-    for (int i = 0; i < PAIRS; i++) {
-        Pair a = pair_at(first, i, is_bfloat16), b = pair_at(second, i, is_bfloat16);
-        int one = (Word){.value = a.one - b.one}.bits & MAGNITUDE;
-        int other = (Word){.value = a.other - b.other}.bits & MAGNITUDE, larger = MAX(one, other);
-        largest = MAX(largest, larger), changed += (one > most) + (other > most);
+    int larges[LANES] = {0}, changes[LANES] = {0}, largest = 0, changed = 0, most = (int)(Word){.value = bound}.bits;
+    for (int i = 0; i < PAIRS; i += LANES) {
+        if (is_bfloat16) fetch_next(first, i), fetch_next(second, i);
+#pragma GCC unroll 1
+        for (int lane = 0; lane < LANES; lane++) {
+            Pair a = pair_at(first, i + lane, is_bfloat16), b = pair_at(second, i + lane, is_bfloat16);
+            int one = (Word){.value = a.one - b.one}.bits & MAGNITUDE;
+            int other = (Word){.value = a.other - b.other}.bits & MAGNITUDE, larger = MAX(one, other);
+            larges[lane] = MAX(larges[lane], larger), changes[lane] += (one > most) + (other > most);
+        }
     }
+    for (int lane = 0; lane < LANES; lane++) largest = MAX(largest, larges[lane]), changed += changes[lane];
     float distance = (Word){(u32)largest}.value;
     if (!isfinite(distance)) return 0;
     return all->largest = MAX(all->largest, distance), all->changed += changed, 1;

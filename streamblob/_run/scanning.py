@@ -70,7 +70,7 @@ async def scan_all(
         catalogs = [await _for_pieces(catalog, tuning, meter) for catalog in catalogs]
     meter.expect(sum(info.nbytes for scan in scans for info in scan.infos))
     remote = any(catalog.sources.remote for catalog in catalogs)
-    workers = _REMOTE_WORKERS if remote else _LOCAL_WORKERS
+    workers = _REMOTE_WORKERS if remote else min(_LOCAL_WORKERS, max(2, usable_cores()))
     tasks = min(_BUFFERS // len(catalogs), _BUFFERS if remote else max(2, usable_cores()))
     tuning = replace(tuning or Tuning(), workers=(tuning and tuning.workers) or workers)
     runs = _runs(catalogs, scans)
