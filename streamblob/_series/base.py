@@ -23,7 +23,15 @@ from .._forks import Owner
 from .._io.local import LocalPath
 from .._io.locate import locate
 from .._tuning import Tuning
-from ..errors import ChecksumError, FormatError, StreamBlobError, TruncatedError, printable, some_of
+from ..errors import (
+    ChecksumError,
+    FormatError,
+    StreamBlobError,
+    TruncatedError,
+    WrongBaseError,
+    printable,
+    some_of,
+)
 from .commits import Commits
 from .folder import SeriesFolder
 from .pending import Pending
@@ -61,6 +69,7 @@ class SeriesBase:
         self._commits = Commits(location.name, retention)
         self._pending = Pending(tuning, queue)
         self._last_saved: int | None = None
+        self._last_loaded: str | None = None
         self._last_read = Record()
         self._owner = Owner()
         self._saving_now = threading.Lock()
@@ -125,10 +134,10 @@ class SeriesBase:
                 self._pending.raise_failure()
 
     def _delete(self, step: int) -> Plan[None]:
-        """Remove a committed step."""
+        """Remove a committed step, unless another is a delta of it."""
         yield from self._wait()
         found = yield from self._look_up(step)
-        yield from off_the_loop(self._commits.delete, self._folder(), found.name)
+        yield from off_the_loop(self._commits.delete, self._folder(), found)
 
     @contextmanager
     def _one_save(self) -> Iterator[None]:
@@ -140,28 +149,33 @@ class SeriesBase:
         finally:
             self._saving_now.release()
 
-    def _room_for(self, step: int, *, asks_storage: bool = True) -> Plan[Snapshot]:
+    def _room_for(
+        self, step: int, base: Snapshot | None = None, *, asks_storage: bool = True
+    ) -> Plan[Snapshot]:
         """Refuse now what the commit is known to refuse. While steps go up, this asks no storage."""
         if self._last_saved is None or step <= self._last_saved:
             yield from self._wait()
             if asks_storage:
                 self._commits.admit((yield from self._record()), step)
-        snapshot = yield from self._pending.room()
+        snapshot = yield from self._pending.room(base)
         self._pending.raise_failure()
         return snapshot
 
     def _step_name(self, step: int) -> str:
         return f"step {step} of {self._name}"
 
-    def _queue(self, step: Step, job: Job[None], snapshot: Snapshot) -> None:
-        self._pending.add(self._step_name(step.step), job, snapshot)
+    def _queue(self, step: Step, job: Job[None], snapshot: Snapshot, base: Snapshot | None = None) -> None:
+        self._pending.add(self._step_name(step.step), job, snapshot, base)
         self._last_saved = step.step
 
-    def _metadata(self, step: Step, nans: Sequence[str]) -> dict[str, Any]:
-        """What a step's own file says of it. Warns of NaNs."""
+    def _with_nans(self, step: Step, nans: Sequence[str]) -> Step:
         if nans:
             _log.warning("%s", printable(f"{self._name}: step {step.step} holds NaN in {some_of(nans)}"))
-        return {**step._asdict(), "metrics": dict(step.metrics), "nan": list(nans[:_NAN_NAMES_NOTED])}
+        return step._replace(nan=bool(nans))
+
+    def _metadata(self, step: Step, nans: Sequence[str]) -> dict[str, Any]:
+        """What a step's own file says of it."""
+        return {**step.entry(), "metrics": dict(step.metrics), "nan": list(nans[:_NAN_NAMES_NOTED])}
 
     def _require_own(self, step: Step, metadata: Mapping[str, Any]) -> None:
         if metadata.get("name") != step.name:
@@ -182,7 +196,7 @@ class SeriesBase:
         weights.report = replace(weights.report, step=step.step)
         return weights
 
-    def _resume(self, wanted: int | None, attempt: Callable[[Step], Plan[T]]) -> Plan[T]:
+    def _resume(self, wanted: int | None, attempt: Callable[[Step, Record], Plan[T]]) -> Plan[T]:
         """What `attempt` gives for the wanted step, or else for the newest that is not damaged."""
         record = yield from self._agreed_record()
         damage: dict[str, Exception] = {}
@@ -192,18 +206,19 @@ class SeriesBase:
                 raise self._nothing_intact(list(damage.values()))
             step = untried[-1]
             try:
-                result = yield from attempt(step)
+                result = yield from attempt(step, record)
             except (StreamBlobError, FileNotFoundError) as error:
                 # A writer may have retired the step meanwhile, and that is no damage.
                 if not (record := (yield from self._record_after(error))).lists(step.name):
                     continue
                 if wanted is not None or not isinstance(error, DAMAGE):
                     raise
-                damage[step.name] = error
-                _log.warning("%s", printable(f"{self._name}: passing over step {step.step}: {error}"))
+                for each in _spoiled_by(error, record.chain(step)):
+                    damage[each.name] = error
+                    _log.warning("%s", printable(f"{self._name}: passing over step {each.step}: {error}"))
             else:
                 self._commits.resume(record, step.step, damage)
-                self._last_saved = None
+                self._last_saved, self._last_loaded = None, step.name
                 self._warn_of_nans(record, step)
                 return result
 
@@ -216,7 +231,12 @@ class SeriesBase:
     def _nothing_intact(self, damage: Sequence[Exception]) -> Exception:
         if not damage:
             return FileNotFoundError(errno.ENOENT, "the series has no steps", self._name)
-        failed = [each for error in damage if isinstance(error, ChecksumError) for each in error.damaged]
+        failed = [
+            each
+            for error in dict.fromkeys(damage)
+            if isinstance(error, ChecksumError)
+            for each in error.damaged
+        ]
         error = ChecksumError(f"{self._name}: every step is damaged. The newest: {damage[0]}", damaged=failed)
         error.untrusted = tuple({name: None for each in damage for name in getattr(each, "untrusted", ())})
         error.__cause__ = damage[0]
@@ -227,6 +247,13 @@ class SeriesBase:
             sound = [each.step for each in record.steps if not each.nan]
             cure = f"the newest step with none is {sound[-1]}" if sound else "so does every other step"
             _log.warning("%s", printable(f"{self._name}: step {loaded.step} holds NaN; {cure}"))
+
+
+def _spoiled_by(error: Exception, chain: Sequence[Step]) -> Sequence[Step]:
+    """The chain's last step and, where the error names a file further down, all from there; newest first."""
+    is_certain = isinstance(error, ChecksumError) and not isinstance(error, WrongBaseError)
+    damaged = os.path.basename(getattr(error, "file", "")) if is_certain else ""
+    return chain[next((at for at, each in enumerate(chain) if each.name == damaged), -1) :][::-1]
 
 
 def described(step: int, metrics: Mapping[str, Any] | None) -> Step:

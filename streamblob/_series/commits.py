@@ -16,6 +16,10 @@ class StepExistsError(StreamBlobError, ValueError):
     """A save would replace a committed step, or come before one."""
 
 
+class BaseGoneError(StreamBlobError):
+    """The step that a delta was made from is no longer in the series."""
+
+
 class Commits:
     """Used by one thread at a time. Methods that take a folder block."""
 
@@ -73,22 +77,25 @@ class Commits:
         self._reserved = records.new_step_name(step, record.serial + 1, suffix)
         return self._reserved
 
-    def commit(self, folder: SeriesFolder, step: Step) -> None:
+    def commit(self, folder: SeriesFolder, step: Step, base: Step | None = None) -> None:
         """List the step, whose data is durable, and only then remove what it outdates."""
 
         def added(record: Record) -> Record | None:
             if record.lists(step.name):
                 return None
             self.admit(record, step.step)
-            steps = [
-                each for each in record.steps if each.step < step.step and each.name not in self._damaged
-            ]
-            steps.append(step)
+            earlier = (each for each in record.steps if each.step < step.step)
+            steps = records.with_their_bases(
+                [*(each for each in earlier if each.name not in self._damaged), step]
+            )
             # A step whose data is gone must not be kept in the place of one that is there.
             saved = folder.listing().saved
             if step.name not in saved:
                 raise SourceError(f"{self._name}: {step.name} was removed before it was committed")
-            kept = self._retention.kept(steps) | self._retention.kept([s for s in steps if s.name in saved])
+            present = records.with_their_bases(each for each in steps if each.name in saved)
+            if base and base.name not in [each.name for each in present]:
+                raise BaseGoneError(f"{self._name}: step {base.step} is gone")
+            kept = self._retention.kept(steps) | self._retention.kept(present)
             return Record(serial=record.serial + 1, steps=tuple(each for each in steps if each.step in kept))
 
         record = folder.change(added)
@@ -101,9 +108,14 @@ class Commits:
             # On a network, a commit that seemed to fail may yet arrive. The next save settles that.
             folder.sweep(folder.read(), also=() if folder.location.remote else [self._reserved])
 
-    def delete(self, folder: SeriesFolder, name: str) -> None:
+    def delete(self, folder: SeriesFolder, step: Step) -> None:
         def without(record: Record) -> Record | None:
-            steps = tuple(each for each in record.steps if each.name != name)
-            return record._replace(steps=steps) if record.lists(name) else None
+            if not record.lists(step.name):
+                return None
+            if needing := [each.step for each in record.steps if each.base == step.step]:
+                raise ValueError(
+                    f"{self._name}: step {needing[0]} is a delta of step {step.step}; delete that one first"
+                )
+            return record._replace(steps=tuple(each for each in record.steps if each.name != step.name))
 
         folder.sweep(folder.change(without))

@@ -21,6 +21,7 @@ class _Queued(NamedTuple):
     name: str
     snapshot: Snapshot | None
     future: Future[Any]
+    base: Snapshot | None = None
 
 
 class Pending:
@@ -40,14 +41,20 @@ class Pending:
         while self._collect():
             yield from off_the_loop(_wait_for, self._queued[0].future)
 
-    def room(self) -> Plan[Snapshot]:
-        """The snapshot for the next save. A second is made only if the first is still being written."""
-        while sum(each.snapshot is not None for each in self._collect()) >= _MAX_SNAPSHOTS:
+    def room(self, base: Snapshot | None = None) -> Plan[Snapshot]:
+        """The snapshot for the next save. A second is made only if the first is in use, or is `base`."""
+        while len(in_use := {*self._in_use(), base} - {None}) >= _MAX_SNAPSHOTS:
             yield from off_the_loop(_wait_for, self._queued[0].future)
-        return self._spare.pop() if self._spare else Snapshot(self._tuning)
+        if free := [each for each in self._spare if each not in in_use]:
+            self._spare.remove(free[-1])
+            return free[-1]
+        return Snapshot(self._tuning)
 
-    def add(self, name: str, job: Job[Any], snapshot: Snapshot) -> None:
-        self._queued.append(_Queued(name, snapshot, self._queue.submit(job, name)))
+    def _in_use(self) -> set[Snapshot]:
+        return {used for each in self._collect() for used in (each.snapshot, each.base) if used}
+
+    def add(self, name: str, job: Job[Any], snapshot: Snapshot, base: Snapshot | None = None) -> None:
+        self._queued.append(_Queued(name, snapshot, self._queue.submit(job, name), base))
 
     def add_unless_failed(self, name: str, job: Job[Any]) -> None:
         """Queue work that is right only if the saves before it succeed, as removing what they outdate is."""
@@ -78,7 +85,7 @@ class Pending:
     def _collect(self) -> deque[_Queued]:
         """Take note of what has ended; return the rest."""
         while self._queued and self._queued[0].future.done():
-            name, snapshot, future = self._queued.popleft()
+            name, snapshot, future, _ = self._queued.popleft()
             if snapshot:
                 self._spare.append(snapshot)
             if error := future.exception():

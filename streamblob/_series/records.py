@@ -14,7 +14,8 @@ from zlib_ng.zlib_ng import crc32
 
 from ..errors import ChecksumError, FormatError
 
-VERSION = 1
+# A writer that knew nothing of deltas would remove their bases.
+VERSION, VERSION_WITH_DELTAS = 1, 2
 MAX_STEP = 2**53
 FORMAT = "sblob"
 FILE_SUFFIX = ".sblob"
@@ -38,6 +39,7 @@ class Step(NamedTuple):
         name: of its file or folder. It is never used twice.
         time: when its snapshot was taken, in seconds since 1970.
         nan: whether it holds a NaN.
+        base: for a delta, the step that it was made from.
     """
 
     step: int
@@ -45,6 +47,14 @@ class Step(NamedTuple):
     time: float
     metrics: Mapping[str, Metric]
     nan: bool
+    base: int | None = None
+
+    @property
+    def serial(self) -> int:
+        return serial_of(self.name) or 0
+
+    def entry(self) -> dict[str, Any]:
+        return {key: value for key, value in self._asdict().items() if value is not None}
 
 
 class Record(NamedTuple):
@@ -66,12 +76,20 @@ class Record(NamedTuple):
         at = bisect.bisect_left(self.steps, step, key=lambda each: each.step)
         return next((each for each in self.steps[at : at + 1] if each.step == step), None)
 
+    def chain(self, step: Step) -> list[Step]:
+        """The full step that it rests on, and the deltas from there to it."""
+        chain = [step]
+        while (base := chain[-1].base) is not None and (found := self.numbered(base)):
+            chain.append(found)
+        return chain[::-1]
+
     def lists(self, name: str) -> bool:
         return any(each.name == name for each in self.steps)
 
     def encode(self) -> bytes:
-        steps = [each._asdict() for each in self.steps]
-        text = json.dumps({"version": VERSION, "serial": self.serial, "steps": steps}).encode()
+        steps = [each.entry() for each in self.steps]
+        version = VERSION_WITH_DELTAS if any("base" in each for each in steps) else VERSION
+        text = json.dumps({"version": version, "serial": self.serial, "steps": steps}).encode()
         data = (b"%08x %s" % (crc32(text), text) + _BETWEEN_COPIES) * 2
         if len(data) > MAX_RECORD_BYTES:
             raise FormatError(
@@ -95,7 +113,7 @@ def decode(data: bytes, number: int, name: str) -> Record:
 @lru_cache(maxsize=1)  # A commit reads the same record several times.
 def _record(text: bytes) -> Record:
     document = json.loads(text)
-    if document.get("version") != VERSION:
+    if document.get("version") not in (VERSION, VERSION_WITH_DELTAS):
         raise ValueError(f"a series of version {document.get('version')!r} needs a newer streamblob")
     match document:
         case {"serial": int(serial), "steps": list(steps)}:
@@ -112,9 +130,19 @@ def _step(entry: Any) -> Step:
             "metrics": dict(),
             "nan": bool(),
         }:
-            if serial_of(name) is not None:
-                return Step(step, name, entry["time"], entry["metrics"], entry["nan"])
+            base = entry.get("base")
+            if serial_of(name) is not None and (base is None or (type(base) is int and base < step)):
+                return Step(step, name, entry["time"], entry["metrics"], entry["nan"], base)
     raise ValueError("it lists a step that is malformed, or is not inside its folder")
+
+
+def with_their_bases(steps: Iterable[Step]) -> list[Step]:
+    """Of ascending steps, those whose whole chain is among them."""
+    whole: dict[int, Step] = {}
+    for each in steps:
+        if each.base is None or each.base in whole:
+            whole[each.step] = each
+    return list(whole.values())
 
 
 def record_name(number: int) -> str:

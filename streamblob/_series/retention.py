@@ -33,7 +33,14 @@ class Retention:
         kept = [*steps[-(self.keep or 1) :], *[each for each in steps if not each.nan][-1:]]
         if self.keep_every:
             kept += (each for each in steps if each.step % self.keep_every == 0)
-        return {each.step for each in kept} | self._best(steps)
+        if (self.keep or 1) > 1:
+            # The newest steps may all rest on one file, whose damage must not end the run.
+            kept += [each for each in steps if each.base is None][-2:]
+        numbers = {each.step for each in kept} | self._best(steps)
+        for each in reversed(steps):
+            if each.step in numbers and each.base is not None:
+                numbers.add(each.base)
+        return numbers
 
     def _best(self, steps: Sequence[Step]) -> set[int]:
         if not self.keep_best:

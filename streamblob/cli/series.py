@@ -57,6 +57,7 @@ def inspect_steps(run: sb.sync.series, as_json: bool) -> None:
             continue
         saved = f"{datetime.fromtimestamp(each['time'], UTC):%Y-%m-%d %H:%M:%S}"
         notes = [f"{name}={_short(value)}" for name, value in each["metrics"].items()]
+        notes += [f"(delta of {each['base']})"] if "base" in each else []
         notes += ["(holds NaN)"] * bool(each["nan"])
         say(f"{each['step']:>{width}}  {saved}  {size_text(each['nbytes']):>9}  {' '.join(notes)}".rstrip())
     say("")
@@ -71,7 +72,7 @@ def _described(path: str) -> dict[str, Any]:
     with sb.sync.open(path, format="sblob") as checkpoint:
         if checkpoint.metadata.get("name") != os.path.basename(path):
             raise sb.FormatError(f"{path}: another checkpoint has taken this step's place")
-        noted = {key: checkpoint.metadata[key] for key in ("time", "metrics", "nan")}
+        noted = {key: value for key, value in checkpoint.metadata.items() if key not in ("step", "name")}
         return {"path": path, **noted, "nbytes": sum(info.nbytes for info in checkpoint.tensors.values())}
 
 

@@ -132,7 +132,7 @@ class Series(SeriesBase):
         found = ranks.each("write", lambda: snapshot.nan_tensors() + nan_values(state))
         nans = list({name: None for names in found for name in names})
         name = ranks.first("write", lambda: self._commits.reserve(folder, step.step, ""))
-        step = step._replace(name=name, nan=bool(nans))
+        step = self._with_nans(step._replace(name=name), nans)
         try:
             writer = self._writer(self._root + name, metadata=self._metadata(step, nans))
             for error in ranks.through_dcp(dcp.save, state, storage_writer=writer):  # type: ignore[attr-defined]
@@ -166,7 +166,7 @@ class Series(SeriesBase):
         The report's `step` says which it was, and its counts of bytes are not filled in.
         """
 
-        def attempt(found: Step) -> Plan[Report]:
+        def attempt(found: Step, _: Record) -> Plan[Report]:
             yield from ()
             opening: dict[str, Any] = {"verify": verify, "storage_options": self._storage_options}
 
@@ -188,7 +188,7 @@ class Series(SeriesBase):
     def load(self, step: int | None = None, **options: Any) -> Weights:
         """Whole tensors on every rank, all from one step, with the options of `streamblob.load`."""
 
-        def attempt(found: Step) -> Plan[Weights]:
+        def attempt(found: Step, _: Record) -> Plan[Weights]:
             yield from ()
             loaded: list[Weights] = []
             plan = self._load_step(found, {"framework": "torch", **options})

@@ -1,4 +1,4 @@
-"""The vLLM plugin behind `vllm serve MODEL --load-format streamblob`."""
+"""The vLLM plugin: the load format and the weight-transfer backend that are named `streamblob`."""
 
 from __future__ import annotations
 
@@ -19,10 +19,18 @@ def register() -> None:
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
     if ".".join(vllm.__version__.split(".")[:2]) in _RELEASES:
+        from vllm.distributed.weight_transfer import factory
+
         from . import headers, loader
 
         headers.install()
         register_model_loader(LOAD_FORMAT)(loader.StreamBlobLoader)
+        factory.WeightTransferEngineFactory.register_engine(
+            LOAD_FORMAT, f"{__name__}.receiver", "StreamBlobEngine"
+        )
+        factory.WeightTransferTrainerFactory.register_engine(
+            LOAD_FORMAT, f"{__name__}.trainer", "StreamBlobTrainerEngine"
+        )
         return
 
     def refuse(*_: Any, **__: Any) -> None:

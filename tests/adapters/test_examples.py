@@ -1,67 +1,59 @@
 import runpy
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
+import time
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 from fastapi.testclient import TestClient
 
 import streamblob as sb
-from streamblob._io.local_file import LocalFile
-from tests.support import assert_same, flip_bit, offset_of, read_through
+from streamblob._series.commits import Commits
+from tests.support import assert_same, flip_bit
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FEATURES = [1.0, 2.0, 3.0, 4.0]
 
 
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    """A client, and the model behind each version."""
-    example = runpy.run_path(EXAMPLES / "hot_swap_server.py")
-    models = {version: example["make_model"]() for version in (1, 2)}
-    for version, model in models.items():
-        sb.sync.save(tmp_path / f"v{version}.sblob", model.state_dict())
-    monkeypatch.setenv("MODELS", str(tmp_path))
+def test_the_server_follows_a_trainer_and_passes_over_a_bad_step(tmp_path, monkeypatch, caplog):
+    def answer_of(step):
+        model = example["make_model"]().bfloat16()
+        model.load_state_dict(sb.sync.load(trainer.path(step), framework="torch"))
+        return {"step": step, "output": model(torch.tensor(FEATURES).bfloat16()).tolist()}
+
+    def ask_until(condition):
+        deadline = time.monotonic() + 60
+        while not condition(answer := client.post("/predict", json=FEATURES).json()):
+            assert answer == answer_of(answer["step"]) and time.monotonic() < deadline
+        return answer
+
+    def publish(*steps):
+        for step in steps:
+            state["2.bias"] += 1
+            trainer.save(step, state)
+        trainer.wait()
+
+    def damaging(commits, folder, step, *rest):
+        flip_bit(path := tmp_path / step.name, path.stat().st_size // 2)
+        commit(commits, folder, step, *rest)
+
+    monkeypatch.setenv("SERIES", str(tmp_path))
+    monkeypatch.setenv("POLL_SECONDS", "0.01")
+    example, commit = runpy.run_path(EXAMPLES / "hot_swap_server.py"), Commits.commit
+    example["train"](tmp_path, 3, 0)
+    trainer = sb.sync.series(tmp_path, full_every=4)
+    state = trainer.load(framework="torch")
     with TestClient(example["app"]) as client:
-        yield client, models
-
-
-def assert_serves(client, models, version):
-    output = models[version](torch.tensor(FEATURES)).tolist()
-    assert client.post("/predict", json=FEATURES).json() == {"version": version, "output": output}
-
-
-def test_the_server_answers_while_it_swaps(server, monkeypatch):
-    client, models = server
-    reading, resume, read_into = threading.Event(), threading.Event(), LocalFile.read_into
-
-    def held_up(*args):
-        reading.set()
-        resume.wait(30)
-        read_into(*args)
-
-    read_through(monkeypatch, held_up)
-    with ThreadPoolExecutor(1) as pool:
-        swap = pool.submit(client.put, "/weights/2")
-        assert reading.wait(30)
-        assert_serves(client, models, 1)
-        assert not swap.done()
-        resume.set()
-        assert swap.result().json() == {"version": 2}
-    assert_serves(client, models, 2)
-
-
-def test_the_server_keeps_its_weights_when_the_new_ones_are_bad(server, tmp_path):
-    client, models = server
-    flip_bit(tmp_path / "v2.sblob", offset_of(tmp_path / "v2.sblob", models[2][2].weight))
-    for version, cause in ((2, "checksum failed for tensor '2.weight'"), (3, "No such file")):
-        answer = client.put(f"/weights/{version}")
-        assert answer.status_code == 422 and cause in answer.json()["detail"]
-        assert_serves(client, models, 1)
+        assert client.post("/predict", json=FEATURES).json() == answer_of(3)
+        publish(4, 5, 6)
+        assert ask_until(lambda answer: answer["step"] == 6) == answer_of(6)
+        with monkeypatch.context() as patch:
+            patch.setattr(Commits, "commit", damaging)
+            publish(7)
+        assert ask_until(lambda _: "passing over step 7" in caplog.text) == answer_of(6)
+        publish(8)
+        assert ask_until(lambda answer: answer["step"] == 8) == answer_of(8)
 
 
 def test_training_that_stops_and_resumes_equals_training_that_does_not(tmp_path, capsys):

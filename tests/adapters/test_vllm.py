@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 
 import pytest
@@ -10,7 +11,8 @@ from safetensors.torch import save_file
 
 import streamblob as sb
 from tests.adapters import vllm_worker
-from tests.adapters.vllm_worker import ours, save_llama
+from tests.adapters.vllm_worker import TRANSFER, nudge, ours, save_llama, serving
+from tests.series.support import damage
 from tests.support import assert_same, flip_bit, offset_of
 
 pytestmark = [
@@ -269,3 +271,68 @@ def test_a_draft_model_skips_its_targets_layers(configure):
     unused = Unused(draft, SimpleNamespace(hf_text_config=None, runner_type="draft"))
     kept = ["model.layers.12.eh_proj.weight", "mtp.layers.0.fc.weight", "model.embed_tokens.weight"]
     assert [name for name in ["model.layers.1.w", "model.layers.11.w", *kept] if name not in unused] == kept
+
+
+@pytest.fixture
+def transfer(build, tmp_path):
+    """A trainer with float32 weights and its engine, and a worker that began with other weights."""
+    import transformers
+    from vllm.distributed.weight_transfer.base import ModuleSource
+    from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
+
+    from streamblob.vllm.trainer import StreamBlobTrainerInitInfo
+
+    def assert_serves_the_trainers_weights():
+        weights = {name: each.bfloat16() for name, each in trained.state_dict().items()}
+        save_file(weights, tmp_path / "trainer/model.safetensors")
+        assert_same(parameters(built), parameters(build(tmp_path / "trainer")))
+        assert not worker.has_incomplete_weight_update()
+
+    save_llama(tmp_path / "server", 0), save_llama(tmp_path / "trainer", 1)
+    trained = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "trainer", dtype=torch.float32)
+    worker = serving(*(built := build(tmp_path / "server", *ours(), *TRANSFER)))
+    info = StreamBlobTrainerInitInfo(str(tmp_path / "run"), dtype=torch.bfloat16, full_every=3, rank=0)
+    engine = WeightTransferTrainerFactory.trainer_init(info, client=worker, source=ModuleSource(trained))
+    yield trained, engine, worker, assert_serves_the_trainers_weights
+    worker.shutdown_weight_transfer_engine()
+
+
+def test_a_server_takes_a_trainers_steps_and_needs_no_file_in_the_pause(transfer, tmp_path):
+    trained, engine, worker, assert_serves_the_trainers_weights = transfer
+    addresses = [each.data_ptr() for each in worker.get_model().parameters()]
+    engine.send_weights()
+    for _ in range(3):
+        nudge(trained.parameters())
+        engine.publish()
+        engine.check()
+        (tmp_path / "run").rename(tmp_path / "away")
+        engine.send_weights()
+        (tmp_path / "away").rename(tmp_path / "run")
+        assert_serves_the_trainers_weights()
+    run = sb.sync.series(tmp_path / "run")
+    assert run.steps() == [1, 2, 3, 4] and os.path.getsize(run.path(3)) < os.path.getsize(run.path(4)) / 10
+    assert [each.data_ptr() for each in worker.get_model().parameters()] == addresses
+
+
+def test_a_bad_delta_leaves_the_server_on_its_old_weights(transfer, tmp_path, monkeypatch):
+    trained, engine, worker, assert_serves_the_trainers_weights = transfer
+    engine.send_weights()
+    old = {name: each.clone() for name, each in worker.get_model().named_parameters()}
+    nudge(trained.parameters())
+    with monkeypatch.context() as patch:
+        patch.setattr(worker, "init_weight_transfer_engine", lambda _: None)
+        engine.publish()
+    damage(sb.sync.series(tmp_path / "run").path(2))
+    with pytest.raises(sb.StreamBlobError, match=r"step-00000002.*checksum failed.*keeps the weights"):
+        engine.send_weights()
+    assert not worker.has_incomplete_weight_update()
+
+    # A client that checks nothing beforehand.
+    for step, cause in ((2, "checksum failed"), (9, "no step 9")):
+        worker.start_weight_update()
+        worker.update_weights({"step": step})
+        with pytest.raises(sb.StreamBlobError, match=cause):
+            worker.finish_weight_update()
+    assert_same(dict(worker.get_model().named_parameters()), old)
+    engine.send_weights()
+    assert_serves_the_trainers_weights()

@@ -3,7 +3,9 @@
 import importlib.util
 import json
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -20,7 +22,7 @@ def prepare(patch):
     patch.setenv("GLOO_SOCKET_IFNAME", "lo")
     patch.setenv("VLLM_NO_USAGE_STATS", "1")
     from vllm import EngineArgs, ModelRegistry
-    from vllm.model_executor.model_loader import base_loader
+    from vllm.model_executor.model_loader import base_loader, utils
     from vllm.model_executor.models.llama import LlamaForCausalLM
     from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
     from vllm.platforms import current_platform
@@ -32,7 +34,8 @@ def prepare(patch):
     # These ask for CPU kernels or an accelerator, and loading needs neither.
     patch.setattr(type(current_platform), "check_and_update_config", lambda *_: None)
     patch.setattr(torch.accelerator, "empty_cache", lambda: None)
-    patch.setattr(base_loader, "process_weights_after_loading", lambda *_: None)
+    for module in (base_loader, utils):
+        patch.setattr(module, "process_weights_after_loading", lambda *_: None)
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
 
     def configure(model, *flags):
@@ -58,3 +61,34 @@ def save_llama(folder, seed, layers=2, **stated):
 
 def ours(**options):
     return "--load-format", "streamblob", "--model-loader-extra-config", json.dumps(options, default=str)
+
+
+TRANSFER = "--weight-transfer-config", '{"backend": "streamblob"}'
+
+
+def serving(model, config):
+    """vLLM's own worker around a model. Its methods are those that a trainer's client calls."""
+    from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+    from vllm.v1.worker.gpu_worker import Worker
+
+    class Served(Worker):
+        def finish_weight_update(self, weight_version=None):
+            super().finish_weight_update()
+
+    worker = Served.__new__(Served)
+    worker.vllm_config, worker.speculative_config = config, None
+    worker.model_runner = SimpleNamespace(get_model=lambda: model, on_target_weights_replaced=lambda: None)
+    worker._weight_update_active, worker._incomplete_weight_updates = False, set()
+    worker._weight_update_is_draft, worker._kv_cache_reclaimable = False, False
+    worker._weight_update_kv_cache_loan = ExitStack()
+    worker.weight_transfer_engine = WeightTransferEngineFactory.create_engine(
+        config.weight_transfer_config, config, torch.device("cpu"), model
+    )
+    return worker
+
+
+@torch.no_grad()
+def nudge(tensors):
+    """As a small step of training does, change a few of each one's values."""
+    for tensor in tensors:
+        tensor.view(-1)[torch.randint(tensor.numel(), (1 + tensor.numel() // 100,))] *= 1.01

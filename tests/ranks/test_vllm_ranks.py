@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import streamblob as sb
 from tests.adapters import vllm_worker
-from tests.adapters.vllm_worker import ours, save_llama
+from tests.adapters.vllm_worker import TRANSFER, nudge, ours, save_llama, serving
 from tests.support import assert_same, flip_bit, offset_of
 
 pytestmark = [
@@ -48,7 +48,7 @@ def rank_main(rank, folder, configure):
     from vllm.model_executor.models.llama import LlamaModel
 
     faulthandler.dump_traceback_later(120, exit=True)
-    streams, stream = [], sb.sync.Checkpoint.stream
+    built, streams, stream = [], [], sb.sync.Checkpoint.stream
     sb.sync.Checkpoint.stream = lambda *a, **k: streams.append(opened := stream(*a, **k)) or opened
 
     def build(model, tp, *flags):
@@ -60,7 +60,8 @@ def rank_main(rank, folder, configure):
                 distributed.destroy_model_parallel()
             distributed.ensure_model_parallel_initialized(tp, RANKS // tp)
             streams.clear()
-            return dict(get_model(vllm_config=config).named_parameters())
+            built[:] = get_model(vllm_config=config), config
+            return dict(built[0].named_parameters())
 
     def summed(field, model):
         """Over all ranks, as a multiple of the model's size."""
@@ -90,6 +91,21 @@ def rank_main(rank, folder, configure):
         with pytest.raises(KeyError if rank % 2 else sb.StreamBlobError, match="boom"):
             build("llama", 2, *ours())
 
+    served, worker = build("llama", 2, *ours(), *TRANSFER), serving(*built)
+    for step in (1, 2):
+        worker.init_weight_transfer_engine({"series": str(folder / "run"), "step": step, "wait": True})
+        worker.start_weight_update()
+        worker.update_weights({"step": step})
+        worker.finish_weight_update()
+    held = torch.tensor(sum(each.nbytes for each in worker.weight_transfer_engine._copy.tensors.values()))
+    dist.all_reduce(held)
+    assert held == sum(each.nbytes for each in sb.sync.load(folder / "tuned").values())
+    # Rank 0 alone finds no series, and the rank whose answer vLLM reads last says so.
+    with pytest.raises(sb.StreamBlobError, match="no step 1") if rank == RANKS - 1 else nullcontext():
+        series = folder / ("run" if rank else "none")
+        worker.init_weight_transfer_engine({"series": str(series), "step": 1, "wait": True})
+    assert_same(served, build("tuned", 2))
+
     expected = build("experts", 4, "--enable-expert-parallel")
     assert_same(build("experts", 4, "--enable-expert-parallel", *ours()), expected)
     assert 0.95 < summed("bytes_read", "experts") < 1.01
@@ -111,6 +127,12 @@ def main(folder):
         sb.sync.save(file := folder / model / "model.safetensors", weights, chunk_size=1024)
     flip_bit(file, offset_of(file, weights["lm_head.weight"]))
     save_experts(folder / "experts")
+    weights = save_llama(folder / "tuned", 1, layers=4)
+    with sb.sync.series(folder / "run", full_every=2) as run:
+        for step in (1, 2):
+            nudge(weights.values())
+            run.save(step, weights)
+    sb.sync.save(folder / "tuned/model.safetensors", weights)
     configure(folder / "llama", *ours())  # Imports the rest of vLLM, once for all ranks.
     fork = multiprocessing.get_context("fork")
     ranks = [fork.Process(target=rank_main, args=(rank, folder, configure)) for rank in range(RANKS)]

@@ -24,8 +24,8 @@ def begin(seed):
     return job
 
 
-def train(folder, steps, begun=lambda: None):
-    with sb.sync.series(folder, keep=2) as run:
+def train(folder, steps, begun=lambda: None, **options):
+    with sb.sync.series(folder, keep=2, **options) as run:
         job, done = begin(seed=1 if run.steps() else 0), 0
         if run.steps():
             found = run.load(framework="torch")
@@ -37,14 +37,15 @@ def train(folder, steps, begun=lambda: None):
             run.save(step, job.state(), metrics={"loss": loss})
 
 
-def assert_ends_as_unbroken(folder):
+def assert_ends_as_unbroken(folder, **options):
     run = sb.sync.series(folder)
     steps = run.steps()[-1] + 3
-    assert exit_code(fork(partial(train, folder, steps))) == 0
+    assert exit_code(fork(partial(train, folder, steps, **options))) == 0
     unbroken = begin(seed=0)
     unbroken.train(steps)
     assert_equal_trees(run.load(framework="torch").tree(), unbroken.state())
-    assert run.steps() == [steps - 1, steps] and len(os.listdir(folder)) == 4
+    assert run.steps()[-2:] == [steps - 1, steps] and len(os.listdir(folder)) == len(run.steps()) + 2
+    assert len(run.steps()) <= options.get("full_every", 1) + 1
 
 
 @pytest.fixture(autouse=True)
@@ -56,17 +57,20 @@ def warm():
     torch.set_num_threads(threads)
 
 
-def test_fifty_kills_some_with_a_flipped_bit(tmp_path):
+@pytest.mark.parametrize(("kills", "options"), [(50, {}), (20, {"full_every": 3, "compress": True})])
+def test_kills_some_with_a_flipped_bit(tmp_path, kills, options):
     chance, run = random.Random(0), sb.sync.series(tmp_path)
-    train(tmp_path, 2)
+    train(tmp_path, 6, **options)
     damaged = None
-    for kill in range(50):
-        assert killed_after(chance.uniform(0, 0.2), partial(train, tmp_path, 10**9))
-        # Not twice in a row: with both of its steps damaged, the run would rightly stop.
-        if kill % 10 == 5 and len(paths := list(map(run.path, run.steps()))) > 1 and damaged not in paths:
-            damage(damaged := paths[-1])
+    for kill in range(kills):
+        # Not twice in a row: with all of its steps damaged, the run would rightly stop.
+        if kill % 5 == 0 and damaged not in (paths := list(map(run.path, run.steps()))):
+            fulls = [path for path in paths if "base" not in sb.sync.load(path, select=[]).metadata]
+            if len(fulls) > 1:
+                damage(damaged := chance.choice(paths[paths.index(fulls[-1]) :]))
+        assert killed_after(chance.uniform(0, 0.2), partial(train, tmp_path, 10**9, **options))
     assert damaged
-    assert_ends_as_unbroken(tmp_path)
+    assert_ends_as_unbroken(tmp_path, **options)
 
 
 def test_a_full_disk(tmp_path):

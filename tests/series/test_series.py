@@ -126,7 +126,14 @@ def test_reading_writes_nothing(tmp_path):
 
 
 def test_bad_arguments_are_refused_at_once(tmp_path):
-    for options in [{"keep": 0}, {"keep_every": 1.5}, {"keep_best": "loss"}, {"keep_best": ("loss", "low")}]:
+    for options in [
+        {"keep": 0},
+        {"keep_every": 1.5},
+        {"keep_best": "loss"},
+        {"keep_best": ("loss", "low")},
+        {"full_every": 0},
+        {"full_every": 258},
+    ]:
         with pytest.raises(ValueError, match=next(iter(options))):
             sb.sync.series(tmp_path, **options)
     with sb.sync.series(tmp_path) as run:
@@ -301,7 +308,11 @@ def test_a_destroyed_record_costs_one_step(tmp_path, caplog):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "newer streamblob"), ({"name": "../a.sblob"}, "inside its folder")],
+    [
+        ({"version": 3}, "newer streamblob"),
+        ({"base": 1}, "malformed"),
+        ({"name": "../a.sblob"}, "inside its folder"),
+    ],
 )
 def test_a_record_is_not_taken_on_its_word(tmp_path, change, message):
     step = {"step": 1, "name": "step-00000001-1-00000000.sblob", "time": 0, "metrics": {}, "nan": False}
