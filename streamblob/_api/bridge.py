@@ -43,6 +43,10 @@ os.register_at_fork(after_in_child=_running.clear)
 STOP: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("stop", default=None)
 
 
+class NoThreadError(StreamBlobError, RuntimeError):
+    """Also what Python raises for it, which programs may catch."""
+
+
 class Stopped(BaseException):
     """Unwinds the blocking code behind an awaited call that was cancelled."""
 
@@ -81,7 +85,7 @@ class Call(Generic[T]):
         try:
             self._thread.start()
         except RuntimeError as error:
-            raise StreamBlobError(
+            raise NoThreadError(
                 f"a call needs one thread, and the process may start none: {error}"
             ) from error
 
