@@ -4,6 +4,7 @@
 #define HEADER 4
 #define TRAILER 8
 #define MAX_LOW_BITS 19
+#define COMPARED 8192
 // Each list takes the next magnitudes: 1, then 2 and 3, 4 to 11, 12 to 139, and all others.
 static const u32 VALUE_BITS[] = {1, 2, 4, 8, 32};
 
@@ -17,6 +18,12 @@ INLINE u32 value_at(const u8 *bytes, u64 at, int width) {
     return width == 1 ? bytes[at] : width == 2 ? ((const any_u16 *)bytes)[at] : ((const any_u32 *)bytes)[at];
 }
 
+INLINE void add_at(u8 *bytes, u64 at, u32 difference, int width) {
+    if (width == 1) bytes[at] += (u8)difference;
+    else if (width == 2) ((any_u16 *)bytes)[at] += (u16)difference;
+    else ((any_u32 *)bytes)[at] += difference;
+}
+
 INLINE u32 count_marks(const u8 *payload, const List *list, u32 first, u32 stop) {
     u32 count = 0;
     for (u32 word = first; word < stop; word++) count += __builtin_popcountll(marks_in(payload, list, word));
@@ -28,10 +35,53 @@ INLINE void apply(const u8 *payload, List list, u8 *block, u32 undoes, int width
     for (u32 word = 0, number = 0; word < words_of_marks(&list); word++)
         for (u64 marks = marks_in(payload, &list, word); marks; marks &= marks - 1, number++) {
             u64 field = field_of(payload, &list, number), at = position_of(&list, field, number, 64 * word + __builtin_ctzll(marks));
-            u32 value = value_at(block, at, width) + difference_of(&list, field, undoes);
-            memcpy(block + at * width, &value, width);
+            add_at(block, at, difference_of(&list, field, undoes), width);
         }
 }
+
+#if defined(__x86_64__)
+#define STRIP 512
+#define MAX_VECTOR_BITS 25
+// For each set bit of a byte, how many clear ones lie below it.
+static u8 clear_below[256][8];
+
+__attribute__((constructor)) static void tabulate(void) {
+    for (int byte = 0; byte < 256; byte++)
+        for (int bit = 0, count = 0; bit < 8; bit++)
+            if (byte >> bit & 1) clear_below[byte][count] = (u8)(bit - count), count++;
+}
+
+// As `apply`, a strip at a time and with no branch that the data decides. Eight fields begin on a byte.
+FOR_VECTORS INLINE void apply_in_strips(const u8 *payload, List list, u8 *block, u32 undoes, int width) {
+    u32 bits = list.low_bits + list.value_bits, positions[STRIP + 16], differences[STRIP], held = 0, clear = 0;
+    if (bits > MAX_VECTOR_BITS || list.count < 16) return apply(payload, list, block, undoes, width);
+    typedef u32 Lanes __attribute__((vector_size(32), aligned(4), may_alias));
+    Lanes starts = (Lanes){0, 1, 2, 3, 4, 5, 6, 7} * bits;
+    Lanes bytes = (starts / 8 - (Lanes){0, 0, 0, 0, 1, 1, 1, 1} * (bits / 2)) * 0x01010101 + 0x03020100;
+    const u8 *marks = payload + list.marks, *fields = payload + list.fields, *end = payload + list.end + TRAILER;
+    for (u32 left = list.count, count; left; left -= count) {
+        for (count = MIN(left, STRIP); held < count; marks++) {
+            u32 set = __builtin_popcount(*marks);
+            *(Lanes *)(positions + held) = (Lanes)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)clear_below[*marks])) + clear;
+            held += set, clear += 8 - set;
+        }
+        for (u32 i = 0; i < count; i += 8, fields += bits) {
+            u8 last[32];
+            const u8 *from = end - fields < 32 ? memcpy(memset(last, 0, 32), fields, end - fields) : fields;
+            __m256i both = _mm256_loadu2_m128i((const void *)(from + bits / 2), (const void *)from);
+            Lanes field = (Lanes)_mm256_shuffle_epi8(both, (__m256i)bytes) >> (starts & 7);
+            Lanes value = field >> list.low_bits & ((1u << list.value_bits) - 1), sign = -((value ^ undoes) & 1);
+            *(Lanes *)(positions + i) = *(Lanes *)(positions + i) << list.low_bits | (field & ((1u << list.low_bits) - 1));
+            *(Lanes *)(differences + i) = (((value >> 1) + list.least) ^ sign) - sign;
+        }
+#pragma GCC unroll 4
+        for (u32 i = 0; i < count; i++) add_at(block, positions[i], differences[i], width);
+        memmove(positions, positions + count, 32), held -= count;
+    }
+}
+#else
+#define apply_in_strips apply
+#endif
 
 // Bit i is set if value i differs.
 INLINE u64 differing_plainly(const u8 *old, const u8 *new, u32 count, int width) {
@@ -71,7 +121,7 @@ INLINE u64 change_at(const u8 *old, const u8 *new, u32 at, int width) {
         for (count += __builtin_popcountll(bits); bits; next += 4) \
             for (int i = 0; i < 4; i++, bits &= bits - 1) next[i] = first + __builtin_ctzll(bits | 1ull << 63); \
     } \
-    for (u32 i = 0; i < count && count <= most; i++) changes[i] = change_at(old, new, (u32)changes[i], width);
+    for (u32 i = 0; i < count && count <= most; i++) changes[i] = change_at(old, new, (u32)changes[i], width) + start;
 
 // Bits are kept in a register and stored at each step, since reading back a part of a store stalls.
 INLINE void write_list(u8 *payload, List list, const u64 *changes) {
@@ -117,15 +167,14 @@ INLINE u32 write_lists(u8 *payload, u64 *changes, u64 *taken, u32 count, u32 val
     return list.end + TRAILER;
 }
 
-#define VARIANTS(FOR, name) \
+#define VARIANTS(FOR, name, apply) \
     FOR static u32 count_##name(const u8 *payload, const List *list, u32 first, u32 stop) { return count_marks(payload, list, first, stop); } \
     FOR static void apply_##name(const u8 *payload, List list, u8 *block, u32 undoes) { \
-        if (list.width == 2 && list.value_bits == 1 && list.least == 1 && !undoes) apply(payload, list, block, 0, 2); \
-        else if (list.width == 2) apply(payload, list, block, undoes, 2); \
+        if (list.width == 2) apply(payload, list, block, undoes, 2); \
         else if (list.width == 4) apply(payload, list, block, undoes, 4); \
         else apply(payload, list, block, undoes, 1); \
     } \
-    FOR static u32 find_##name(const u8 *old, const u8 *new, u32 values, u32 width, u32 most, u64 *changes) { \
+    FOR static u32 find_##name(const u8 *old, const u8 *new, u32 values, u32 width, u32 start, u32 most, u64 *changes) { \
         u32 count = 0; \
         if (width == 1) { FIND(name, 1) } else if (width == 2) { FIND(name, 2) } else { FIND(name, 4) } \
         return count; \
@@ -133,23 +182,35 @@ INLINE u32 write_lists(u8 *payload, u64 *changes, u64 *taken, u32 count, u32 val
     FOR static u32 write_##name(u8 *payload, u64 *changes, u64 *taken, u32 count, u32 values, u32 width, u32 most) { \
         return write_lists(payload, changes, taken, count, values, width, most); \
     }
-VARIANTS(, plainly)
+VARIANTS(, plainly, apply)
 #ifdef FOR_VECTORS
-VARIANTS(FOR_VECTORS, vectors)
+VARIANTS(FOR_VECTORS, vectors, apply_in_strips)
 #endif
 #define VARIANT(name) BEST(name##_plainly, name##_vectors, name##_vectors)
 
-// A block that changed all over is stored whole: that is quicker to write and to read, and needs no base.
-Outcome differ(const u8 *new, u8 *old, i64 size, i64 width, i64 packed_width, u8 *workspace) {
+// Each strip is copied before it is summed and compared, since its owner could change it in between.
+// A block is stored whole if it changed all over, or if memory could not tell by its CRC that it has had the change.
+Outcome differ(const u8 *new, const u8 *old, i64 size, i64 width, i64 packed_width, u8 *record, u8 *workspace) {
     u64 *changes = (u64 *)workspace, *taken = (u64 *)(workspace + WORKSPACE_PART);
-    u32 values = (u32)(size / width), most = (u32)(size / MAX(4, 2 * width));
-    u32 count = VARIANT(find)(old, new, values, (u32)width, most, changes);
-    if (!count) return (Outcome){SPARSE, 0, 0};
-    u8 *payload = workspace + 2 * WORKSPACE_PART;
-    u32 length = count > most ? 0 : VARIANT(write)(payload, changes, taken, count, values, (u32)width, (u32)size - 1);
-    if (!length) return pack(new, size, packed_width, old, workspace);
-    memcpy(old, payload, length);
-    return (Outcome){SPARSE, length, crc32_update(0, old, length)};
+    u8 *payload = record + SUMS_SIZE, *copy = workspace + 2 * WORKSPACE_PART, strips[2][COMPARED] __attribute__((aligned(64)));
+    u32 most = (u32)(size / MAX(4, 2 * width)), count = 0, sums[2] = {0, 0}, length = 0;
+    for (i64 at = 0, part; width && at < size; at += part) {
+        part = MIN(COMPARED, size - at);
+        sums[0] = crc32_fetching(sums[0], memcpy(strips[0], old + at, part), part, old + at + part);
+        if (count > most) continue;
+        sums[1] = crc32_fetching(sums[1], memcpy(strips[1], new + at, part), part, new + at + part);
+        count += VARIANT(find)(strips[0], strips[1], (u32)(part / width), (u32)width, (u32)(at / width), most - count, changes + count);
+    }
+    if (count && count <= most && sums[0] != sums[1])
+        length = VARIANT(write)(copy, changes, taken, count, (u32)(size / width), (u32)width, (u32)size - 1);
+    Outcome outcome = {SPARSE, length, crc32_update(0, memcpy(payload, copy, length), length)};
+    if (!width || (count && !length)) {
+        outcome = pack(memcpy(copy, new, size), size, packed_width, payload, workspace);
+        sums[1] = outcome.encoding == RAW ? (u32)outcome.crc : crc32_update(0, copy, size);
+        if (outcome.encoding == RAW) memcpy(payload, copy, size);
+    }
+    memcpy(record, sums, SUMS_SIZE);
+    return outcome;
 }
 
 // Only the last marks can stand for a position past the block.

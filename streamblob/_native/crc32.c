@@ -30,6 +30,8 @@ static u32 by_tables(u32 state, const u8 *bytes, i64 length) {
     return state;
 }
 
+#define FETCH(bytes, ahead) __builtin_prefetch((const void *)((u64)(bytes) + (ahead)), 0, 2)
+
 #if defined(__x86_64__)
 // Multipliers that carry 16 bytes forward by 16, 128 and 256 bytes.
 static __m128i by_16, by_128, by_256;
@@ -42,13 +44,15 @@ FOR_VECTORS INLINE __m128i fold(__m128i sum, __m128i by, const u8 *next) {
     return _mm_clmulepi64_si128(sum, by, 0) ^ _mm_clmulepi64_si128(sum, by, 0x11) ^ _mm_loadu_si128((const void *)next);
 }
 
-FOR_VECTORS static u32 by_vectors(u32 state, const u8 *bytes, i64 length) {
+FOR_VECTORS static u32 by_vectors(u32 state, const u8 *bytes, i64 length, i64 ahead) {
     if (length < 128) return by_tables(state, bytes, length);
     __m128i sums[8];
     memcpy(sums, bytes, 128);
     sums[0] ^= _mm_cvtsi32_si128((int)state);
-    for (bytes += 128, length -= 128; length >= 128; bytes += 128, length -= 128)
+    for (bytes += 128, length -= 128; length >= 128; bytes += 128, length -= 128) {
+        FETCH(bytes, ahead), FETCH(bytes + 64, ahead);
         for (int i = 0; i < 8; i++) sums[i] = fold(sums[i], by_128, bytes + 16 * i);
+    }
     __m128i sum = sums[0];
     for (int i = 1; i < 8; i++) {
         __m128i next = sums[i];
@@ -58,22 +62,23 @@ FOR_VECTORS static u32 by_vectors(u32 state, const u8 *bytes, i64 length) {
     return by_tables(by_tables(0, (const u8 *)&sum, 16), bytes, length);
 }
 
-FOR_WIDE_VECTORS static u32 by_wide_vectors(u32 state, const u8 *bytes, i64 length) {
-    if (length < 1024) return by_vectors(state, bytes, length);
+FOR_WIDE_VECTORS static u32 by_wide_vectors(u32 state, const u8 *bytes, i64 length, i64 ahead) {
+    if (length < 1024) return by_vectors(state, bytes, length, ahead);
     __m512i sums[4], by = _mm512_broadcast_i32x4(by_256);
     for (int i = 0; i < 4; i++) sums[i] = _mm512_loadu_si512(bytes + 64 * i);
     sums[0] ^= _mm512_maskz_set1_epi32(1, (int)state);
     for (bytes += 256, length -= 256; length >= 256; bytes += 256, length -= 256)
-        for (int i = 0; i < 4; i++)
+        for (int i = 0; i < 4; FETCH(bytes + 64 * i, ahead), i++)
             sums[i] = _mm512_clmulepi64_epi128(sums[i], by, 0) ^ _mm512_clmulepi64_epi128(sums[i], by, 0x11)
                       ^ _mm512_loadu_si512(bytes + 64 * i);
     u8 rest[256];
     for (int i = 0; i < 4; i++) _mm512_storeu_si512(rest + 64 * i, sums[i]);
-    return by_vectors(by_vectors(0, rest, 256), bytes, length);
+    return by_vectors(by_vectors(0, rest, 256, 0), bytes, length, 0);
 }
 #elif defined(__aarch64__)
-static u32 by_vectors(u32 state, const u8 *bytes, i64 length) {
+static u32 by_vectors(u32 state, const u8 *bytes, i64 length, i64 ahead) {
     for (; length >= 8; bytes += 8, length -= 8) {
+        if (length % 64 < 8) FETCH(bytes, ahead);
         u64 word;
         memcpy(&word, bytes, 8);
         __asm__(".arch_extension crc\n crc32x %w0, %w0, %x1" : "+r"(state) : "r"(word));
@@ -82,7 +87,13 @@ static u32 by_vectors(u32 state, const u8 *bytes, i64 length) {
 }
 #endif
 
-u32 crc32_update(u32 crc, const u8 *bytes, i64 length) { return ~BEST(by_tables, by_vectors, by_wide_vectors)(~crc, bytes, length); }
+u32 crc32_fetching(u32 crc, const u8 *bytes, i64 length, const u8 *next) {
+    (void)next;
+    return ~BEST(by_tables(~crc, bytes, length), by_vectors(~crc, bytes, length, (u64)next - (u64)bytes),
+                 by_wide_vectors(~crc, bytes, length, (u64)next - (u64)bytes));
+}
+
+u32 crc32_update(u32 crc, const u8 *bytes, i64 length) { return crc32_fetching(crc, bytes, length, (const u8 *)((u64)bytes + 2048)); }
 
 __attribute__((constructor)) static void tabulate(void) {
     byte_shifts[0] = ONE >> 8;

@@ -37,6 +37,8 @@ typedef u64 any_u64 __attribute__((aligned(1), may_alias));
 static inline i64 ceiling(i64 a, i64 b) { return (a + b - 1) / b; }
 
 u32 crc32_update(u32 crc, const u8 *bytes, i64 length);
+// Meanwhile as many bytes from `next` on, which need not exist, are fetched into the core's cache.
+u32 crc32_fetching(u32 crc, const u8 *bytes, i64 length, const u8 *next);
 // What a CRC contributes to that of a range which goes on for `length` more bytes.
 u32 crc32_shift(u32 crc, i64 length);
 
@@ -53,8 +55,9 @@ void unpack(const u8 *payload, const Packed *packed, u8 *target, u8 *workspace);
 void index_blocks(const u8 *payload, const Packed *packed, u32 *index);
 
 #define MAX_LISTS 8
-// An unchanged block is sparse and has no length. The payload of any other that is not raw replaces `old`.
-Outcome differ(const u8 *new, u8 *old, i64 size, i64 width, i64 packed_width, u8 *workspace);
+#define SUMS_SIZE 8
+// Writes the CRC32s of the old and the new bytes, and then the payload. That of an unchanged block is empty.
+Outcome differ(const u8 *new, const u8 *old, i64 size, i64 width, i64 packed_width, u8 *record, u8 *workspace);
 // Returns how many there are, or MALFORMED. The two that follow trust what it has passed.
 int read_lists(const u8 *payload, i64 length, i64 size, List lists[MAX_LISTS]);
 void apply_list(const u8 *payload, const List *list, u8 *block, int undoes);

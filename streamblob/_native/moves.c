@@ -69,13 +69,21 @@ static i64 move_packed(State *state, const Move *move, const u8 *payload, int wa
     return place >= 0 && state->unpacked_start < 0 ? launch_jobs(state) : OK;
 }
 
+// Patches go all over their block, so the next one's is fetched while this one is summed.
+static const u8 *needed_after(const Execution *execution, const Move *sum, const u8 *block) {
+    const Move *next = sum + 1;
+    int is_patch = next < execution->moves + execution->move_count && next->encoding == TO_PATCH;
+    return (const u8 *)(is_patch ? execution->targets[next->target].address + next->offset : (i64)block + ALIGNMENT);
+}
+
 // Without a kernel, a block on a GPU is patched or summed in a pinned buffer.
 static i64 move_changes(State *state, const Move *move, const u8 *payload, int way) {
     const Target *target = state->execution->targets + move->target;
     Outcome *outcome = state->execution->outcomes + (move - state->execution->moves);
     u8 *whole = (u8 *)(target->address + move->offset), *block = whole;
     if (move->encoding == TO_DIFFER) {
-        *outcome = differ(payload, whole, move->size, move->step, move->width, state->worker->workspace);
+        u8 *record = (u8 *)(state->execution->targets->address + move->target_row_step);
+        *outcome = differ(payload, whole, move->size, move->step, move->width, record, state->worker->workspace);
         return OK;
     }
     List lists[MAX_LISTS];
@@ -96,7 +104,7 @@ static i64 move_changes(State *state, const Move *move, const u8 *payload, int w
         TRY(drain(state));
     }
     for (int i = 0; i < count; i++) apply_list(payload, lists + i, block, undoes);
-    if (move->encoding == TO_SUM) outcome->crc = crc32_update(0, block, move->size);
+    if (move->encoding == TO_SUM) outcome->crc = crc32_fetching(0, block, move->size, needed_after(state->execution, move, block));
     if (!count || block == whole) return OK;
     return move_to_gpu(state, target->place, (Box){block, whole, 1, 0, 0, move->size, 1, 1, 1, 0}, 1, NULL);
 }

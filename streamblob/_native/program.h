@@ -43,7 +43,8 @@ typedef struct {
     i64 target, offset, target_row_step, target_step;
 } Move;
 // As a move's encoding: its bytes, which are elements of its width, are to be packed into its target.
-// Or they are compared, in values as wide as its step, with those of its target, which the difference replaces.
+// Or they are compared, in values as wide as its step, with those of its target; with no step, with none.
+// Their sums and their record then go to the first target, at an offset that `target_row_step` gives.
 enum { TO_PACK = -1, TO_DIFFER = -2 };
 // Or they are a sparse record, to be added to or taken from the block in its target; or that block is only summed.
 // A move whose encoding is SPARSE copies such a record as it is, if it is well formed for a block of its size.

@@ -32,13 +32,15 @@ static int add_reach(i64 count, i64 step, i64 *low, i64 *high) {
     return 1;
 }
 
-static const char *fault_of_delta(const Move *move, const Target *target, const Worker *worker) {
+static const char *fault_of_delta(const Execution *execution, const Move *move, const Worker *worker) {
+    const Target *target = execution->targets + move->target, *first = execution->targets;
     if (move->size > BLOCK_SIZE || (move->encoding == SPARSE ? move->length : move->size) > target->length - move->offset)
         return "a block goes outside its target";
     if (target->place >= 0 && (move->encoding >= TO_DIFFER || move->size > worker->buffer_size)) return "a block cannot go to a GPU";
     if (move->encoding != TO_DIFFER) return NULL;
-    int is_width = move->step == 1 || move->step == 2 || move->step == 4;
-    int fits = is_width && move->length == move->size && move->size % move->step == 0 && (move->width > 4 || move->size % move->width == 0);
+    int is_width = !move->step || ((move->step == 1 || move->step == 2 || move->step == 4) && move->size % move->step == 0);
+    int fits = is_width && move->length == move->size && (move->width > 4 || move->size % move->width == 0)
+               && first->place < 0 && is_within(move->target_row_step, SUMS_SIZE + move->size, 0, first->length);
     return fits ? NULL : "a block cannot be compared";
 }
 
@@ -53,7 +55,7 @@ static const char *fault_of_move(const Execution *execution, const Move *move, c
         return "a move's source steps are impossible";
     if (move->target < 0 || move->target >= execution->target_count || move->offset < 0 || move->offset >= MOST) return "a move has no target";
     const Target *target = execution->targets + move->target;
-    if (is_of_delta(move)) return fault_of_delta(move, target, worker);
+    if (is_of_delta(move)) return fault_of_delta(execution, move, worker);
     if (move->encoding == TO_PACK && (move->skip || (move->width <= 4 && move->length % move->width) || target->place >= 0 || move->offset + move->length > target->length))
         return "a move cannot be packed";
     low = high = move->offset;

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._manifest import Extent, Fixes, Item
-from .._native import BLOCK_SIZE, CHECK, MAX_PACKED, MOVE, RAW, TO_DIFFER, TO_PACK, TO_SUM, Ints
+from .._native import CHECK, MAX_PACKED, MOVE, RAW, TO_PACK, Ints
 from .._tensors.dtypes import ELEMENT_SIZES
 from .._tensors.info import dense_strides
 from .._tensors.memory import Memory, Span
@@ -60,45 +60,13 @@ def plan_gather(chunks: Sequence[Chunk], bases: Ints, buffer_size: int, *, pack:
         move
         for chunk, base in zip(chunks, tensors, strict=True)
         if chunk.length
-        for move in _moves(chunk, base)
+        for move in gathering_moves(chunk, base)
     ]
     checks = [(buffer + chunk.place, chunk.length, 0) for chunk in chunks if chunk.length and not pack]
     for chunk in chunks if pack else ():
-        width = _PACKED_WIDTHS.get(chunk.item.info.dtype, _ONLY_IF_REPEATED)
+        width = packed_width(chunk.item.info.dtype)
         moves += [packing_move(buffer + place, length, width, 1, place) for place, length in records(chunk)]
     return _program(moves, checks, bases, buffer_size)
-
-
-def plan_differences(
-    chunks: Sequence[Chunk], olds: Sequence[Memory | None], bases: Ints, buffer_size: int, *, pack: bool
-) -> tuple[Program, int]:
-    """As `plan_gather`, with the sources of the `olds` after the chunks', and these in the second target.
-
-    From the move that it returns on, each block has a sum of its old bytes if there are any, one of its
-    new ones, and its record, which takes the old bytes' place.
-    """
-    *tensors, buffer = bases.tolist()
-    old_bases = iter(tensors[len(chunks) :])
-    gathering: list[Row] = []
-    comparing: list[Row] = []
-    for chunk, old, base in zip(chunks, olds, tensors, strict=False):
-        old_base = next(old_bases) if old else 0
-        if not chunk.length:
-            continue
-        gathering += _moves(chunk, base)
-        gathering += _moves(chunk._replace(memory=old), old_base, 1) if old else ()
-        info = chunk.item.info
-        width = _PACKED_WIDTHS.get(info.dtype, _ONLY_IF_REPEATED) if pack else _ONLY_IF_REPEATED
-        for place, size in records(chunk, BLOCK_SIZE):
-            start, step = buffer + place, min(info.element_size, 4)
-            for target in (1, 0) if old else (0,):
-                comparing.append((start, size, TO_SUM, size, 0, 1, 0, 1, 0, 1, 0, target, place, 0, 0))
-            comparing.append(
-                differing_move(start, size, step, width, 1, place)
-                if old
-                else packing_move(start, size, width, 1, place)
-            )
-    return _program(gathering + comparing, [], bases, buffer_size), len(gathering)
 
 
 def _program(moves: list[Row], checks: Sequence[Row], bases: Ints, buffer_size: int) -> Program:
@@ -113,21 +81,23 @@ def _remembered(moves: tuple[Row, ...], checks: tuple[Row, ...], bases: Row, buf
     return Program.of(np.array(list(moves), MOVE), sums, sums, np.array(bases), buffer_size, _GAP)
 
 
-def records(chunk: Chunk, size: int = MAX_PACKED) -> list[tuple[int, int]]:
+def packed_width(dtype: str | None) -> int:
+    """With no dtype, only what repeats is packed."""
+    return _PACKED_WIDTHS.get(dtype or "", _ONLY_IF_REPEATED)
+
+
+def records(chunk: Chunk) -> list[tuple[int, int]]:
     """The place and length of each part of a chunk that is packed by itself."""
-    return [(chunk.place + at, min(size, chunk.length - at)) for at in range(0, chunk.length, size)]
+    return [
+        (chunk.place + at, min(MAX_PACKED, chunk.length - at)) for at in range(0, chunk.length, MAX_PACKED)
+    ]
 
 
 def packing_move(start: int, length: int, width: int, target: int, offset: int) -> Row:
     return start, length, TO_PACK, length, 0, 1, 0, 1, 0, width, 0, target, offset, 0, 0
 
 
-def differing_move(start: int, length: int, step: int, width: int, target: int, offset: int) -> Row:
-    """It compares values of `step` bytes. If too many differ, it packs those of `width`."""
-    return start, length, TO_DIFFER, length, 0, 1, 0, 1, step, width, 0, target, offset, 0, 0
-
-
-def _moves(chunk: Chunk, base: int, target: int = 0) -> Iterator[Row]:
+def gathering_moves(chunk: Chunk, base: int, target: int = 0) -> Iterator[Row]:
     item, memory, start, length, place = chunk
     if chunk.is_as_it_lies:
         yield base, length, RAW, length, 0, 1, 0, length, 1, 1, 0, target, place, 0, 1

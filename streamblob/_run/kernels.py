@@ -20,7 +20,8 @@ from .._devices.transfers import Transfers
 from .._io.memory import MemoryFile
 from .._manifest import Encoding, Extent, Manifest
 from .._meter import Meter
-from .._plan.gathering import differing_move, packing_move
+from .._plan.differing import differing_moves
+from .._plan.gathering import packing_move
 from .._plan.moves import Row, moves_of, operation_of, plain
 from .._plan.patching import PATCH, SITE, plan_patches
 from .._plan.program import NO_CHECKS, Program
@@ -71,7 +72,7 @@ def _tried(gpu: int) -> int | None:
     return None
 
 
-def _program(moves: list[Row]) -> Program:
+def _program(moves: list[Row] | _native.Table) -> Program:
     """Of one source."""
     table = np.array(moves, _native.MOVE)
     return Program.of(table, NO_CHECKS, NO_CHECKS, np.zeros(1, np.int64), _native.MAX_PACKED, _ROOM)
@@ -124,14 +125,19 @@ def _sample_patches(transfers: Transfers) -> tuple[Any, Program]:
     """Sparse records of each width, and moves that patch blocks of zeros with them and sum those."""
     changed = (np.tan(np.arange(_ROOM // 4)) ** 5).astype(np.int64).astype(np.int32)
     changed[np.arange(len(changed)) % 7 > 0] = 0
-    widths, stored = (1, 2, 4), np.zeros((3, _ROOM), np.uint8)
-    starts = range(0, stored.size, _ROOM)
-    differing = [differing_move(0, _ROOM, width, 8, 0, at) for at, width in zip(starts, widths, strict=True)]
+    widths, stored = (1, 2, 4), np.zeros((4, _ROOM), np.uint8)
+    starts = np.arange(len(widths)) * _ROOM
+    differing = differing_moves(0, _ROOM, starts, offset=3 * _ROOM, step=widths, width=8)
     source = Sources(spans=[memory_of(changed).span])
     lengths = _run(transfers, _program(differing), source, memory_of(stored).span).outcomes["length"]
     sites = _native.table(SITE, len(widths), offset=starts, size=_ROOM)
     patches = _native.table(
-        PATCH, len(widths), site=range(len(widths)), start=starts, length=lengths, is_sparse=1
+        PATCH,
+        len(widths),
+        site=range(len(widths)),
+        start=starts + _native.SUMS_SIZE,
+        length=lengths,
+        is_sparse=1,
     )
     return stored.reshape(-1), plan_patches(sites, patches, _native.MAX_PACKED, len(widths))[0]
 

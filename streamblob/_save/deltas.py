@@ -31,6 +31,9 @@ from .destination import Destination, Fill
 from .differing import write_differences
 from .values import Values
 
+# Host memory is compared where it lies, so more at a time costs little memory, and less Python.
+_COMPARED_AT_ONCE = 16 << 20
+
 
 class Base(NamedTuple):
     """`paths` say where it lies in the delta's folder."""
@@ -62,7 +65,9 @@ class DeltaDestination(Destination):
     async def _write_once(
         self, location: Location, contents: Contents, fill: Fill, caller: Caller, meter: Meter
     ) -> None:
-        sizes = Sizes.of(self.tuning, chunk_size=MAX_PACKED)
+        on_host = not self.gpus and all(item.info.device == "cpu" for item in contents.items)
+        is_free = on_host and not (self.tuning and self.tuning.buffer_size)
+        sizes = Sizes.of(self.tuning, chunk_size=_COMPARED_AT_ONCE if is_free else MAX_PACKED)
         async with (
             self._open_base(meter) as base,
             entered(sizes.transfers(caller)) as transfers,
