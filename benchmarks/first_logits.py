@@ -20,6 +20,7 @@ from huggingface_hub import snapshot_download
 
 import streamblob as sb
 import streamblob.torch
+from streamblob.bench.harness import in_turn
 from streamblob.bench.limits import read_files
 from streamblob.bench.machine import evict, warm_memory
 
@@ -74,8 +75,10 @@ def medians(loaders, folder, dtype, rounds):
         ("first call, warm", "warm", first_call),
         ("later call, warm", "warm", timed),
     ):
-        times = [[run(loader, folder, dtype, cache) for loader in loaders] for _ in range(rounds)]
-        yield case, *map(statistics.median, zip(*times, strict=True))
+        times = {loader: [] for loader in loaders}
+        for loader in in_turn(loaders, rounds):
+            times[loader].append(run(loader, folder, dtype, cache))
+        yield case, *map(statistics.median, times.values())
 
 
 def owned(folder, stored, rounds):
