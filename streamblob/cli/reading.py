@@ -18,6 +18,7 @@ from .output import (
     report_json,
     say,
     say_passed_over,
+    say_unmatched,
     speed_text,
 )
 
@@ -41,13 +42,13 @@ def load(
 ) -> None:
     """Load a checkpoint, checked, and print the throughput."""
     with exit_on_error(as_json):
-        source = options.source_of(sources)
+        source, patterns = options.source_of(sources), options.matcher(select)
         with progress_bar("Loading") as progress:
             given: dict[str, Any] = {
                 "device": options.device_of(device),
                 "framework": framework or BITS,
                 "dtype": options.dtype_of(dtype),
-                "select": options.matcher(select),
+                "select": patterns,
                 "verify": verify,
                 "cache": options.cache_of(cache, cache_dir),
                 "tuning": sb.Tuning(workers=workers),
@@ -58,6 +59,7 @@ def load(
             count, report = _drain(source, given) if stream or sources == ["-"] else _keep(source, given)
         if select and not count:
             raise sb.MismatchError(f"no tensor matches {', '.join(select)}")
+        say_unmatched(patterns, ", ".join(sources))
         if as_json:
             print_json({**report_json(report), "tensors": count, "device": device})
             return

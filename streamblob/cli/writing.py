@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Annotated, Literal
@@ -23,6 +22,7 @@ from .output import (
     report_json,
     say,
     say_passed_over,
+    say_unmatched,
     size_text,
     speed_text,
 )
@@ -146,8 +146,8 @@ def convert(
                 source_format=source_format,
                 progress=progress,
             )
-        if selected and selected.unmatched:
-            warnings.warn(f"nothing in {source} matches {some_of(selected.unmatched)}", stacklevel=1)
+        say_unmatched(selected, source)
+        if selected:
             report = dataclasses.replace(report, unmatched=(*selected.unmatched, *report.unmatched))
         if as_json:
             print_json({**report_json(report), "dry_run": dry_run}, aside=aside)

@@ -202,7 +202,7 @@ def test_a_compressed_file_looks_like_the_plain_one(tmp_path, small_buffers):
         sb.sync.load(packed, mapped=True)
 
 
-@pytest.mark.parametrize("command", ["diff", "inspect"])
+@pytest.mark.parametrize("command", ["diff", "inspect", "load"])
 def test_a_mistyped_pattern_beside_a_good_one_is_reported(tmp_path, command):
     sb.sync.save(path := tmp_path / "a.sblob", {"w": np.ones(2)})
     result = run(command, *[path] * (1 + (command == "diff")), "--select", "w", "--select", "bais")
