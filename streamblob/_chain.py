@@ -47,7 +47,7 @@ class Chain(Catalog):
         """Each delta is held against the one before it now, and against the root's values as they load."""
         newest = deltas[-1]
         super().__init__((), newest.name)
-        self.deltas, self.root = deltas, root
+        self.deltas, self.root, self.base = deltas, root, (root, *deltas)[-2]
         self.shards = [*root.shards, *(delta.shards[0] for delta in deltas)]
         self.sources = Sources(self.shards)
         self.rows, self.metadata, self.tree = newest.rows, newest.metadata, newest.tree

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 from .._chain import Chain
 from .._formats.index import inside_folder
 from .._io.base import Location
+from .._io.local import LocalPath
 from .._manifest import MAX_CHAIN
 from .._meter import Meter
 from .._open.opener import Opened
@@ -65,7 +67,9 @@ async def _opened(base: Stored, paths: list[str], target: Location, meter: Meter
 
 
 def _refuse_to_replace(base: Opened, target: Location) -> None:
-    if not target.is_stream and target.identity() in [parsed.location.identity() for parsed in base.files]:
+    places = [parsed.location for parsed in base.files]
+    places += [LocalPath(os.path.realpath(each.path)) for each in places if isinstance(each, LocalPath)]
+    if not target.is_stream and target.identity() in [place.identity() for place in places]:
         raise FormatError(
             f"{target.name} is part of the base, so a delta that took its place could not be loaded"
         )

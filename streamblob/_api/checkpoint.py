@@ -10,6 +10,7 @@ from types import MappingProxyType
 from typing import Any
 
 from .._catalog import Catalog
+from .._chain import Chain
 from .._devices.placement import DeviceOption
 from .._formats.owners import Owner
 from .._io.cache import CacheOption
@@ -85,6 +86,7 @@ class _Checkpoint(Resource):
         metadata: the file's own.
         format: the name of the format, as `format=` takes it.
         files: the files that hold the tensors. For a delta, those of its bases come first.
+        base: for a delta, the checkpoint that it was opened on top of; otherwise None.
         unverified: those among them that have no checksums.
         unreadable: for each part that cannot be read, the reason.
         extras: the values that are not tensors, by name.
@@ -95,6 +97,7 @@ class _Checkpoint(Resource):
     metadata: dict[str, Any]
     format: str
     files: tuple[str, ...]
+    base: str | None
     unverified: tuple[str, ...]
     unreadable: Mapping[str, str]
     passed_over: tuple[str, ...]
@@ -136,6 +139,7 @@ class _Checkpoint(Resource):
         self.metadata = dict(catalog.metadata)
         self.format = files[0].format.name
         self.files = tuple(shard.file.name for shard in catalog.shards)
+        self.base = catalog.base.name if isinstance(catalog, Chain) else None
         self.unverified = tuple(catalog.unverified())
         self.unreadable = MappingProxyType(catalog.unreadable)
 

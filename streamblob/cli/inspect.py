@@ -47,6 +47,7 @@ def inspect(
     ] = False,
     verify: options.Verify = "auto",
     rebuild: options.Rebuild = False,
+    base: options.Base = None,
     format_name: options.Format = None,
     as_json: options.Json = False,
 ) -> None:
@@ -58,6 +59,7 @@ def inspect(
         with sb.sync.open(
             options.source_of(sources),
             format=format_name,
+            base=base,
             verify=verify,
             rebuild=rebuild,
             storage_options=hub,
@@ -107,7 +109,7 @@ def _document(
         "ok": True,
         **{
             key: getattr(opened, key)
-            for key in ("format", "files", "unverified", "unreadable", "passed_over")
+            for key in ("format", "files", "base", "unverified", "unreadable", "passed_over")
         },
         "nbytes": sum(info.nbytes for info in tensors),
         "compression_ratio": opened.compression_ratio,
@@ -206,6 +208,8 @@ def _print_totals(
     elements = counted(sum(info.numel for info in tensors), "element")
     size = size_text(sum(info.nbytes for info in tensors))
     say(f"{opened.format}, {files}: {counted(len(tensors), 'tensor')}, {elements}, {size}")
+    if opened.base:
+        say(f"A delta of {opened.base}")
     if opened.compression_ratio < 1:
         say(f"Compressed to {opened.compression_ratio:.1%}")
     if verify == "off":

@@ -281,3 +281,17 @@ def test_what_cannot_be_a_delta_is_refused(tmp_path, small):
     with pytest.raises(sb.FormatError, match="by itself"):
         sb.sync.load([path for path, _ in small])
     assert sb.sync.verify([path for path, _ in small]).verified
+
+
+def test_nothing_but_empty_tensors(tmp_path):
+    for values in ({}, {"empty": np.zeros((0, 2))}):
+        sb.sync.save(tmp_path / "0.sblob", values)
+        sb.sync.save(path := tmp_path / "1.sblob", values, base=tmp_path / "0.sblob")
+        assert_same(sb.sync.load(path), values)
+        assert sb.sync.update(path, values).already_applied
+
+
+def test_a_base_that_the_save_replaces_through_a_link_is_refused(tmp_path, small):
+    (link := tmp_path / "latest.sblob").symlink_to(small[0][0])
+    with pytest.raises(sb.FormatError, match="part of the base"):
+        sb.sync.save(small[0][0], small[1][1], base=link)

@@ -19,12 +19,14 @@ import numpy as np
 import torch
 
 import streamblob as sb
+from tests.deltas import crafting, steps
 from tests.formats.test_conformance import CASES
 from tests.formats.test_numpy import written
 from tests.formats.test_odd_parts import Net, records, scripted, tar_of
 from tests.formats.test_pytorch import saved
 from tests.formats.test_rebuild import odd_tensors
 from tests.saving.packing_support import file_of, packed_payload, weights_of_every_kind
+from tests.support import assert_same
 
 EDGES = [0, 1, 2, 127, 255, 2**15, 2**16 - 1, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2**63 - 1, 2**63, 2**64 - 1]
 JSON_VALUES = [
@@ -191,6 +193,45 @@ def exercise(path, format_name, seed):
             sb.sync.verify(path, format=format_name, finite=rebuild)
 
 
+def altered_delta(data, chance):
+    """Under valid checksums."""
+    parts, text, what = crafting.Parts(data), None, chance.randrange(5)
+    if what == 0:
+        text = mutate_json(json.dumps(parts.index).encode(), chance)
+    elif what == 1:
+        chance.choice(parts.rows)[chance.randrange(5)] = chance.choice(EDGES) % 2**32
+    elif what == 2:
+        parts.base = json.loads(chance.choice(JSON_VALUES))
+    else:
+        record = chance.choice([record for record in parts.records if record])
+        record[0] = mutate_bytes(record[0], chance)
+    return parts.file(text)
+
+
+def delta_trial(folder):
+    """An update gives the new values or keeps the old, and writes nothing beside its targets."""
+    old, path = steps.weights(rows=3), folder / "delta.sblob"
+    new = steps.stepped(old, 1, 0.1) | {"long": old["long"] * 0}
+    sb.sync.save(folder / "base.sblob", old)
+    sb.sync.save(path, new, base=folder / "base.sblob", compress=True)
+    data = path.read_bytes()
+
+    def attempt(seed):
+        path.write_bytes((altered_delta if seed % 5 else mutate_bytes)(data, random.Random(seed)))
+        exercise(path, None, seed)
+        memory, guarded = steps.copied(old), np.zeros((3, *old["large"].shape), old["large"].dtype)
+        guarded[1], memory["large"] = old["large"], guarded[1]
+        try:
+            sb.sync.update(path, memory)
+        except sb.StreamBlobError:
+            assert_same(memory, old)
+        else:
+            assert_same(memory, new)
+        assert not guarded[::2].view(np.uint8).any()
+
+    return attempt
+
+
 def trials(folder, samples=()):
     """For each valid file, by its name, a function that tries the mutation with some seed."""
 
@@ -199,4 +240,5 @@ def trials(folder, samples=()):
         exercise(folder / name, format_name, seed)
 
     files = [*corpus(folder), *((path.name, None, path.read_bytes()) for path in samples)]
-    return {name: partial(attempt, name, format_name, data) for name, format_name, data in files}
+    whole = {name: partial(attempt, name, format_name, data) for name, format_name, data in files}
+    return whole | {"delta.sblob": delta_trial(folder)}

@@ -17,7 +17,7 @@ def from_base64(text):
     return bytes(int(bits[at : at + 8], 2) for at in range(0, len(bits) - 7, 8))
 
 
-def record_at(file, position, expected_kind, version=1):
+def record_at(file, position, expected_kind, version=1, old=None):
     """The decoded payload, the head's fields that an index lists, and the end of a record."""
     crc, kind, encoding, length, size, own_position = struct.unpack_from("<IHHIIQ", file, position)
     start = position + 24
@@ -27,8 +27,11 @@ def record_at(file, position, expected_kind, version=1):
     payload = file[start : start + length]
     assert zlib.crc32(file[position + 4 : start + length]) == crc
     assert (kind, own_position) == (expected_kind, position)
-    if encoding:
-        assert (version, kind) == (2, 2) and length < size <= 1 << 20
+    if encoding == 3:
+        assert kind == 6 and length < size
+        payload = patched(old, payload)
+    elif encoding:
+        assert version == 2 and kind in (2, 6) and length < size <= 1 << 20
         payload = {1: from_tiers, 2: lambda payload, size: (payload * (size // length + 1))[:size]}[encoding](
             payload, size
         )
@@ -130,6 +133,57 @@ def read_sblob(file):
     assert at == index_at
     values = {key: value_of(index[key]) for key in ("metadata", "tree") if key in index}
     return {"tensors": tensors, "save_id": save_id, "id": index.get("id"), **values}
+
+
+def patched(block, payload):
+    width = int.from_bytes(payload[-8:], "little")
+    values = [int.from_bytes(block[at : at + width], "little") for at in range(0, len(block), width)]
+    at, least = 0, 1
+
+    def take(bits):
+        nonlocal at
+        start, at = at, at + -(-bits // 8)
+        return int.from_bytes(payload[start:at], "little")
+
+    while at < len(payload) - 8:
+        header = take(32)
+        k, low, b = header % 2**20, header >> 20 & 31, header >> 25
+        fields, marks = take(k * (low + b)), take(k and k + (len(values) - 1 >> low))
+        marked = [bit for bit, digit in enumerate(reversed(f"{marks:b}")) if digit == "1"]
+        assert len(marked) == k
+        for i, mark in enumerate(marked):
+            value, position = divmod((fields >> i * (low + b)) % 2 ** (low + b), 2**low)
+            values[position + (mark - i << low)] += (-1) ** (value & 1) * (least + (value >> 1))
+        least += 2 ** (b - 1)
+    assert at == len(payload) - 8
+    return b"".join((value % 256**width).to_bytes(width, "little") for value in values)
+
+
+def read_delta(file, base):
+    """`base` has each tensor's bytes in the delta's `dim_order`, and so has the result's `tensors`."""
+    assert struct.unpack_from("<8sI", file) == (b"\x89SBLOB\r\n", 2)
+    paths, _, at = record_at(file, 40, 5)
+    (index_at,) = struct.unpack("<Q", record_at(file, len(file) - 32, 4)[0])
+    text, rows = zlib.decompress(record_at(file, index_at, 7)[0]).split(b"\n", 1)
+    index, rows, tensors = json.loads(text), struct.iter_unpack("<5I", rows), {}
+    for described in index["tensors"]:
+        size = element_size(described["dtype"])
+        for count in described["shape"]:
+            size *= count
+        old, blocks = None if described.get("new") else base[described["names"][0]], []
+        for start in range(0, size, 512 << 10):
+            length, encoding, crc, before, after = next(rows)
+            block = old[start : start + (512 << 10)] if old else b""
+            assert zlib.crc32(block) == before
+            if length:
+                block, head, at = record_at(file, at, 6, 2, block)
+                assert head[:3] == (length, crc, encoding)
+            assert zlib.crc32(block) == after
+            blocks.append(block)
+        tensors.update(dict.fromkeys(described["names"], b"".join(blocks)))
+    assert (at, next(rows, None)) == (index_at, None)
+    values = {key: value_of(index[key]) for key in ("metadata", "tree") if key in index}
+    return {"tensors": tensors, "base": json.loads(paths), **values}
 
 
 def check_table(text, file):
