@@ -35,7 +35,7 @@ from ..errors import (
 from .commits import Commits
 from .folder import SeriesFolder
 from .pending import Pending
-from .records import FORMAT, MAX_STEP, Metric, Record, Step
+from .records import FORMAT, MAX_STEP, Metric, Record, Step, serial_of
 from .retention import Retention
 from .snapshot import Snapshot
 
@@ -196,8 +196,13 @@ class SeriesBase:
         weights.report = replace(weights.report, step=step.step)
         return weights
 
-    def _resume(self, wanted: int | None, attempt: Callable[[Step, Record], Plan[T]]) -> Plan[T]:
-        """What `attempt` gives for the wanted step, or else for the newest that is not damaged."""
+    def _resume(
+        self, wanted: int | None, attempt: Callable[[Step, Record], Plan[T]], *, not_before: str | None = None
+    ) -> Plan[T]:
+        """What `attempt` gives for the wanted step, or else for the newest that is not damaged.
+
+        Damage does not lead back past the step with the name `not_before`.
+        """
         record = yield from self._agreed_record()
         damage: dict[str, Exception] = {}
         while True:
@@ -205,6 +210,8 @@ class SeriesBase:
             if not (untried := [each for each in steps if each.name not in damage]):
                 raise self._nothing_intact(list(damage.values()))
             step = untried[-1]
+            if damage and not_before and step.serial < (serial_of(not_before) or 0):
+                raise self._nothing_intact(list(damage.values()), f" since {not_before}")
             try:
                 result = yield from attempt(step, record)
             except (StreamBlobError, FileNotFoundError) as error:
@@ -228,7 +235,7 @@ class SeriesBase:
         except StreamBlobError:
             raise error from None
 
-    def _nothing_intact(self, damage: Sequence[Exception]) -> Exception:
+    def _nothing_intact(self, damage: Sequence[Exception], since: str = "") -> Exception:
         if not damage:
             return FileNotFoundError(errno.ENOENT, "the series has no steps", self._name)
         failed = [
@@ -237,7 +244,9 @@ class SeriesBase:
             if isinstance(error, ChecksumError)
             for each in error.damaged
         ]
-        error = ChecksumError(f"{self._name}: every step is damaged. The newest: {damage[0]}", damaged=failed)
+        error = ChecksumError(
+            f"{self._name}: every step{since} is damaged. The newest: {damage[0]}", damaged=failed
+        )
         error.untrusted = tuple({name: None for each in damage for name in getattr(each, "untrusted", ())})
         error.__cause__ = damage[0]
         return error

@@ -24,14 +24,18 @@ from .._plan.wanted import Select, read_select, wanted_from
 from .._report import Report
 from .._run.scanning import Scan, scan_all
 from .._tuning import Tuning
-from ..errors import MismatchError, StreamBlobError, WrongBaseError
+from ..errors import MismatchError, SourceError, StreamBlobError, WrongBaseError
 from .base import SeriesBase
 from .records import FORMAT, Record, Step
 
 
 @dataclass
 class _Update:
-    """The options of one call."""
+    """The options of one call.
+
+    Attributes:
+        is_mixed: a load into the targets has broken off.
+    """
 
     targets: Mapping[Any, Any]
     missing: Strictness
@@ -39,6 +43,7 @@ class _Update:
     select: Select
     verify_first: bool
     cache: CacheOption
+    is_mixed: bool = False
 
 
 class Following(SeriesBase):
@@ -64,6 +69,7 @@ class Following(SeriesBase):
                 memory as it was. A full step, or more than one delta, is then read twice.
 
         Raises:
+            ChecksumError: every step since the one that was loaded last is damaged.
             StreamBlobError: as for `load`. Unless `untrusted` names targets, the memory holds a whole step.
         """
         leniency(missing, unexpected)
@@ -77,7 +83,14 @@ class Following(SeriesBase):
             return replace(_summed(reports), step=found.step, seconds=time.perf_counter() - started)
 
         yield from self._wait()
-        return (yield from self._resume(step, attempt))
+        try:
+            return (yield from self._resume(step, attempt, not_before=self._last_loaded))
+        except (StreamBlobError, FileNotFoundError) as error:
+            if not call.is_mixed:
+                raise
+            failure = error if isinstance(error, StreamBlobError) else SourceError(str(error))
+            failure.untrusted = tuple(targets)
+            raise failure from failure.__cause__
 
     def _patch(self, chain: Sequence[Step], call: _Update) -> Plan[list[Report]]:
         """Gives no reports if the chain's deltas cannot take this memory to its end."""
@@ -139,9 +152,14 @@ class Following(SeriesBase):
         if call.verify_first:
             reports.append((yield from outcome_of(_checking(origin(), call, self._tuning))))
         self._last_loaded = None
-        filled: Report = yield fill_from(
+        filling = fill_from(
             origin(), call.targets, call.missing, call.unexpected, call.select, self._tuning, None
         )
+        try:
+            filled: Report = yield filling
+        except StreamBlobError as error:
+            call.is_mixed |= bool(error.untrusted or filling.meter.done)
+            raise
         absent = set(filled.missing)
         return [*reports, replace(filled, updated=tuple(key for key in call.targets if key not in absent))]
 

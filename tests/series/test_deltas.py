@@ -116,6 +116,7 @@ def test_a_load_falls_back_past_a_damaged_link(tmp_path, caplog, harm, link, int
     assert_all_load(run)
 
 
+@pytest.mark.slow
 def test_a_step_whose_base_failed_was_deleted_or_rolled_back_is_full(tmp_path, monkeypatch):
     def full(*_):
         raise sb.SourceError(os.strerror(errno.ENOSPC))
@@ -159,6 +160,7 @@ def test_a_follower_reads_only_deltas_until_a_full_step(tmp_path):
     assert follower.update(memory).already_applied
 
 
+@pytest.mark.slow
 def test_memory_goes_from_any_step_to_any_other(tmp_path):
     run, chance = trained(tmp_path, range(1, 8)), random.Random(0)
     pairs = [(0, 3), (1, 4), (2, 4), (4, 2), (3, 7), (7, 7), (5, 7), (6, 1)]
@@ -190,9 +192,23 @@ def test_damage_leaves_the_memory_as_it_was(tmp_path, held, link, wanted, newest
     assert_same(memory, weights(newest))
 
 
-def test_without_verify_first_a_full_step_is_read_once(tmp_path):
+def test_damage_never_takes_a_follower_back(tmp_path):
+    follower = trained(tmp_path, [1, 2])
+    follower.update(memory := blank())
+    damage(trained(tmp_path, [3, 4], keep=2).path(3))
+    with pytest.raises(sb.ChecksumError, match="every step since step-00000002"):
+        follower.update(memory)
+    assert_same(memory, weights(2))
+    assert sb.sync.series(tmp_path).update(memory).step == 1
+
+
+def test_without_verify_first_a_full_step_is_read_once_and_damage_spoils_every_target(tmp_path):
     run = trained(tmp_path, [1])
     assert FULL_BYTES <= run.update(blank(), verify_first=False).bytes_read < 1.1 * FULL_BYTES
+    damage(run.path(1))
+    with pytest.raises(sb.ChecksumError) as caught:
+        run.update(blank(), verify_first=False)
+    assert caught.value.untrusted == ("frozen", "tuned")
 
 
 def test_targets_may_be_a_part_under_other_names_or_of_another_type(tmp_path):
@@ -200,7 +216,8 @@ def test_targets_may_be_a_part_under_other_names_or_of_another_type(tmp_path):
         for step in (1, 2):
             run.save(step, {"model": weights(step), "optim": np.full(500_000, step)})
     flip_bit(Path(run.path(1)), os.path.getsize(run.path(1)) - 100_000)
-    for memory in (blank(), {name: np.zeros(10_000) for name in blank()}):
+    strided = {name: np.zeros(20_000, np.float32)[::2] for name in blank()}
+    for memory in (blank(), strided, {name: np.zeros(10_000) for name in blank()}):
         for step in (1, 2):
             run.update(memory, step, select={name: f"model.{name}" for name in memory})
             assert np.array_equal(memory["tuned"], weights(step)["tuned"])

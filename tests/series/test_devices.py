@@ -5,6 +5,7 @@ import numpy as np
 import streamblob as sb
 from tests.devices.conftest import *  # noqa: F403
 from tests.devices.rig import assert_all_hold
+from tests.series.test_deltas import blank, weights
 from tests.support import assert_same, random_tensors
 
 
@@ -20,3 +21,13 @@ def test_steps_are_saved_from_a_gpu_and_loaded_into_it(gpu_rig, tmp_path):
         assert_same(run.load(step), {**tensors, "on the host": np.arange(step)})
         with sb.sync.open(run.path(step)) as checkpoint:
             assert {info.device for info in checkpoint.tensors.values()} == {gpu_rig.device, "cpu"}
+
+
+def test_a_gpu_follows_the_deltas_of_another(gpu_rig, tmp_path):
+    follower, targets = sb.sync.series(tmp_path), gpu_rig.put_all(blank())
+    with sb.sync.series(tmp_path, full_every=3) as run:
+        for step in (1, 2, 3):
+            run.save(step, gpu_rig.put_all(weights(step)))
+            run.wait()
+            assert ("frozen" in follower.update(targets).updated) == (step == 1)
+            assert_all_hold(targets, weights(step))
