@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import pairwise
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from .._devices.caller import Caller
 from .._io.cache import CacheOption
 from .._meter import Meter
-from .._plan.outputs import Outputs
-from .._plan.targets import Targets
+from .._plan.targets import Match, Targets
 from .._plan.wanted import Select, read_select, wanted_from
 from .._report import Report
 from .._run.updating import FetchedDelta as FetchedDelta
 from .._run.updating import Updating
 from .._tuning import Tuning
-from .._workers import entered, in_worker
-from ..errors import MismatchError, some_of
+from .._workers import entered, in_worker, together
 from .bridge import Progress
 from .jobs import Job
 from .loading import Strictness, leniency
 from .sources import Source, StorageOptions, Stored
+
+T = TypeVar("T")
 
 
 def fetch_delta(
@@ -37,13 +37,25 @@ def fetch_delta(
     """Read and check a delta, but not its base, for a later `update`."""
     origin, meter = Stored(source, None, storage_options, "auto", cache=cache), Meter()
 
-    async def work() -> FetchedDelta:
-        async with entered(ExitStack()) as resources:
-            fetched = FetchedDelta((await origin.open_without_base(resources, meter)).catalog)
-            await fetched.fetch(tuning, meter)
+    async def keep(fetched: FetchedDelta) -> FetchedDelta:
         return fetched
 
-    return Job(work, meter, progress)
+    return Job(lambda: _fetching(origin, tuning, meter, keep), meter, progress)
+
+
+async def _fetching(
+    origin: Stored, tuning: Tuning | None, meter: Meter, meanwhile: Callable[[FetchedDelta], Awaitable[T]]
+) -> T:
+    """`meanwhile` may use what the delta's index says, while its records arrive."""
+    results: list[T] = []
+
+    async def other() -> None:
+        results.append(await meanwhile(fetched))
+
+    async with entered(ExitStack()) as resources:
+        fetched = FetchedDelta((await origin.open_without_base(resources, meter)).catalog)
+        await together([partial(fetched.fetch, tuning, meter), other])
+    return results[0]
 
 
 def update(
@@ -76,20 +88,26 @@ def update(
     """
     lenient, choice, memory = leniency(missing, unexpected), read_select(select), Targets(targets)
     caller = Caller.capture(memory.gpus)
-    fetching = (
-        None
+    meter = Meter()
+    origin = (
+        delta
         if isinstance(delta, FetchedDelta)
-        else fetch_delta(delta, tuning=tuning, storage_options=storage_options, cache=cache)
+        else Stored(delta, None, storage_options, "auto", cache=cache)
     )
-    meter = fetching.meter if fetching else Meter()
 
-    async def work() -> Report:
-        fetched: Any = await fetching.work() if fetching else delta
+    async def checked(fetched: FetchedDelta) -> tuple[Match, Updating]:
         catalog = fetched.catalog
         match = await in_worker(lambda: memory.match(catalog, wanted_from(catalog, choice), **lenient))
-        _require_patchable(catalog.name, match.outputs)
         updating = Updating(fetched, match.outputs, caller, tuning)
-        outdated = await updating.check()
+        await updating.check()
+        return match, updating
+
+    async def work() -> Report:
+        if isinstance(origin, FetchedDelta):
+            match, updating = await checked(origin)
+        else:
+            match, updating = await _fetching(origin, tuning, meter, checked)
+        outdated = updating.outdated
         if not dry_run:
             try:
                 await updating.write()
@@ -105,20 +123,3 @@ def update(
         )
 
     return Job(work, meter, progress)
-
-
-def _require_patchable(name: str, outputs: Outputs) -> None:
-    """A block is patched and summed where it lies, so it must lie as in the delta, and only there."""
-    forms = outputs.form_table[outputs.form]
-    is_unlike = ((forms["is_as_stored"] == 0) | (forms["operation"] != 0)) & (forms["nbytes"] > 0)
-    if unlike := outputs[is_unlike.nonzero()[0]].keys:
-        raise MismatchError(
-            f"{name} cannot update {some_of(unlike)}: a target must be whole, dense, and of the dtype and"
-            " order that were saved. Nothing was written; load_into can cast and slice a delta with its base"
-        )
-    spans = sorted(
-        (outputs.memories[key].span[:2], key) for key in outputs.keys if outputs.memories[key].span[1]
-    )
-    for ((address, length), key), ((following, _), other) in pairwise(spans):
-        if following < address + length:
-            raise MismatchError(f"{name} cannot update {key!r} and {other!r}, which overlap in memory")

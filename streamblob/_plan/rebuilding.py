@@ -56,7 +56,7 @@ class Rebuilding:
 
         # By block and by delta. Nothing counts that came before a block was last stored whole.
         firsts = chain.firsts[:, rows].T
-        records = chain.records[np.where(firsts >= 0, firsts + number[:, None], 0)]
+        records = chain.records.take(np.where(firsts >= 0, firsts + number[:, None], 0))
         is_stored = (firsts >= 0) & (records["length"] > 0)
         is_whole = is_stored & (records["packing"] != SPARSE)
         is_stored &= np.cumsum(is_whole, 1) == is_whole.sum(1, keepdims=True)
@@ -69,11 +69,12 @@ class Rebuilding:
         lands = is_stored & is_whole & ~needs_root[self.outputs_of, None]
         waits = is_stored & ~lands
         landing, site = sites[np.nonzero(lands)[0]], np.nonzero(waits)[0]
-        patches, self.records_size = patches_of(records[waits], site)
+        landed, waiting = (records.take(np.flatnonzero(some)) for some in (lands, waits))
+        patches, self.records_size = patches_of(waiting, site)
         buffer = len(self._from_root) + len(outputs)
         moves = [
-            fetching_moves(records[lands], landing["size"], landing["target"], landing["offset"]),
-            fetching_moves(records[waits], blocks["size"][site], buffer, patches["start"]),
+            fetching_moves(landed, landing["size"], landing["target"], landing["offset"]),
+            fetching_moves(waiting, blocks["size"][site], buffer, patches["start"]),
         ]
         self.plan = plan_outputs(
             chain.sources,

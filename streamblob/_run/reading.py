@@ -207,6 +207,8 @@ class Reading:
         size = self._sizes.buffer_size
         batches: Iterator[Filled]
         if isinstance(catalog, Chain):
+            # A batch is patched by one worker, and takes as long to plan as a run takes to read.
+            limits = (limit * (1 if self._read_ahead else 2) for limit in limits)
             batches = (Rebuilt(catalog, outputs[part], size, warnings) for part in cut(self._held, limits))
         else:
             batches = (

@@ -23,7 +23,7 @@ from .._plan.plan import Plan, plan_moves
 from .._tensors.memory import memory_of
 from .._tuning import Sizes, Tuning
 from .._workers import first_error, in_worker
-from ..errors import FormatError, StreamBlobError, some_of
+from ..errors import FormatError, MismatchError, StreamBlobError, some_of
 from .batches import Batch
 from .execution import targets_of
 from .kernels import trusted_kernels
@@ -129,12 +129,17 @@ class Updating:
         )
         self._targets = targets_of([outputs.memories[key].span for key in outputs.keys])
         self._outdated = np.zeros(0, np.int64)
+        _require_patchable(fetched.name, outputs, self._targets)
 
     def _outputs_of(self, sites: Any) -> Outputs:
         return self._outputs[np.unique(self._sites["target"][sites])]
 
-    async def check(self) -> Outputs:
-        """Returns the outputs that are to change."""
+    @property
+    def outdated(self) -> Outputs:
+        """Those that `check` has found are to change."""
+        return self._outputs_of(self._outdated)
+
+    async def check(self) -> None:
         found = await self._fetched.sums(self._targets, self._sites, NO_PATCHES, self._caller, self._tuning)
         before, after = self._blocks["before"], self._blocks["after"]
         has_base = self._fetched.delta.origins[self._outputs.rows][self._sites["target"]] >= 0
@@ -144,7 +149,6 @@ class Updating:
         # Once in 2^32 times, a change leaves a block's CRC as it was. Such a block is stored whole.
         is_hidden = has_base & (before == after) & (self._records["length"] > 0)
         self._outdated = np.flatnonzero((found != after) | is_hidden)
-        return self._outputs_of(self._outdated)
 
     async def write(self) -> None:
         """No cancel leaves it half done. What can be undone comes first."""
@@ -178,3 +182,18 @@ class Updating:
         )
         wrong: Ints = sites[found != self._blocks[expected][sites]]
         return wrong
+
+
+def _require_patchable(name: str, outputs: Outputs, targets: Table) -> None:
+    """A block is patched and summed where it lies, so it must lie as in the delta, and only there."""
+    forms = outputs.form_table[outputs.form]
+    is_unlike = ((forms["is_as_stored"] == 0) | (forms["operation"] != 0)) & (forms["nbytes"] > 0)
+    if unlike := outputs[np.flatnonzero(is_unlike)].keys:
+        raise MismatchError(
+            f"{name} cannot update {some_of(unlike)}: a target must be whole, dense, and of the dtype and"
+            " order that were saved. Nothing was written; load_into can cast and slice a delta with its base"
+        )
+    order = np.argsort(targets["address"])
+    order = order[targets["length"][order] > 0]
+    for at in np.flatnonzero(np.diff(targets["address"][order]) < targets["length"][order[:-1]])[:1]:
+        raise MismatchError(f"{name} cannot update {some_of(outputs[order[at : at + 2]].keys)}: they overlap")

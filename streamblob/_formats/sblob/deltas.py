@@ -47,12 +47,18 @@ def base_in(payload: bytes, name: str) -> tuple[str, ...]:
     return tuple(inside_folder(path, f"{name}: the delta, as its base,") for path in paths)
 
 
-def manifest_of_delta(source: Input, descriptions: list[Any], listed: bytes) -> tuple[Manifest, int]:
-    """And where its last record ends."""
-    base_bytes = min(Head.unpack(source.read(PREAMBLE_BYTES, HEAD_BYTES)).length, _MAX_BASE_BYTES)
-    record = source.read(PREAMBLE_BYTES, min(HEAD_BYTES + base_bytes, source.size - PREAMBLE_BYTES))
-    base = base_in(checked_payload(record, Kind.BASE, PREAMBLE_BYTES, source.name), source.name)
+def base_record(source: Input) -> bytes:
+    """Unchecked, and empty if the file does not begin with one."""
+    head = Head.unpack(source.read(PREAMBLE_BYTES, HEAD_BYTES))
+    length = min(HEAD_BYTES + head.length, _MAX_BASE_BYTES, source.size - PREAMBLE_BYTES)
+    return source.read(PREAMBLE_BYTES, length if head.kind == Kind.BASE else 0)
 
+
+def manifest_of_delta(
+    name: str, record: bytes, descriptions: list[Any], listed: bytes
+) -> tuple[Manifest, int]:
+    """And where its last record ends. `record` is that of its base."""
+    base = base_in(checked_payload(record, Kind.BASE, PREAMBLE_BYTES, name), name)
     (names, name_counts), (layout, layouts) = names_of(descriptions), layouts_of(descriptions)
     rows = np.frombuffer(listed, _ROW)
     nbytes = np.array([each.nbytes for each in layouts], np.int64)[layout]

@@ -9,7 +9,7 @@ from ..._manifest import Manifest
 from ...errors import TruncatedError
 from ..base import Input, limit_tensors
 from . import values
-from .deltas import inflated_index, manifest_of_delta
+from .deltas import base_record, inflated_index, manifest_of_delta
 from .records import (
     END_BYTES,
     HEAD_BYTES,
@@ -28,13 +28,15 @@ def parse(source: Input) -> Manifest:
     source.need(preamble.size or PREAMBLE_BYTES + HEAD_BYTES + END_BYTES)
     if preamble.size and preamble.size < source.size:
         raise ValueError(f"it was saved with {preamble.size} bytes and has {source.size}")
+    # Now, since coming back for it would cost a request.
+    base = base_record(source)
     index_at, kind, payload = _read_index(source, size_is_known=bool(preamble.size))
     text, blocks = inflated_index(payload) if kind == Kind.DELTA_INDEX else (payload, None)
     # Parsing so many would take long. Inside a JSON string these quotes are escaped.
     limit_tensors(text.count(b'{"names":['))
     index = json.loads(text)
     if blocks is not None:
-        manifest, end = manifest_of_delta(source, index["tensors"], blocks)
+        manifest, end = manifest_of_delta(source.name, base, index["tensors"], blocks)
     else:
         manifest, end = _manifest_of_whole(source, index["tensors"], preamble.version)
     if end != index_at:
