@@ -66,7 +66,7 @@ static void alter_and_decode(const u8 *payload, Move sound) {
         u8 *altered = memcpy(calloc(move.length, 1), payload, MIN(move.length, sound.length));
         for (int change = below(3); change; change--) {
             u8 *byte = altered + below(below(2) ? MIN(HEADER, move.length) : move.length);
-            *byte = below(2) ? *byte ^ 1 << below(8) : below(2) ? below(9) : 255;
+            *byte = below(2) ? *byte ^ 1ull << below(8) : below(2) ? below(9) : 255;
         }
         decodes(altered, move, NULL);
         free(altered);
