@@ -27,7 +27,7 @@ REQUIRED = [
     if not requirement.startswith("streamblob[")
 ]
 TOOLS = "anyio gguf hypothesis pytest pytest-timeout pytest-trio pytest-xdist safetensors transformers"
-CORE = "bench cli devices formats loading native saving series sources tensors"
+CORE = "bench cli deltas devices formats loading native saving series sources tensors"
 
 
 def install(python, requirements):

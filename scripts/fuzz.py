@@ -1,4 +1,4 @@
-"""Load mutations of valid files of every format, a series and the cache, under a cap on time and memory.
+"""Load mutations of valid files of every format, a delta, a series and the cache, in capped time and memory.
 
 The only good outcomes are a load and a StreamBlobError. What gave any other is kept.
 """

@@ -13,10 +13,10 @@ from build_native import FLAGS, LIBRARY, SOURCES
 ROOT = Path(__file__).resolve().parents[1]
 SANITIZERS = {"address": ("address,undefined", "libasan.so"), "thread": ("thread", "libtsan.so")}
 SHORT = {
-    "address": ["tests/native", "tests/saving/test_compression.py"],
-    "thread": ["tests/saving/test_compression.py", "tests/loading/test_load_into.py"],
+    "address": ["tests/native", "tests/saving/test_compression.py", "tests/deltas"],
+    "thread": ["tests/saving/test_compression.py", "tests/deltas/test_update.py"],
 }
-FULL = ["tests/native", "tests/loading", "tests/saving", "tests/devices", "tests/cli"]
+FULL = ["tests/native", "tests/loading", "tests/saving", "tests/deltas", "tests/devices", "tests/cli"]
 OPTIONS = {
     # Python frees little at its exit, and tests ask for more memory than there is.
     "ASAN_OPTIONS": "detect_leaks=0 allocator_may_return_null=1",

@@ -1,6 +1,6 @@
 """Many loads and saves at once, a third cancelled and a third failing. Nothing may be left behind.
 
-They take plain, packed and cached sources, and write files and series.
+They take plain, packed, delta and cached sources, and write files, deltas and series.
 Runs under trio and then asyncio. With --device cuda, pinned bytes are watched too.
 """
 
@@ -25,6 +25,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import streamblob as sb
 from streamblob._devices.staging import KEPT
+from tests.deltas.steps import copied, stepped
 from tests.sources.web_server import WebServer
 
 MEMORY_SLACK_MIB = 32
@@ -32,6 +33,9 @@ MEMORY_SLACK_MIB = 32
 IDLE_SECONDS = 12
 # Too small for all the names that the cached file is asked for by, so that entries are evicted in use.
 CACHE_SIZE, CACHED_NAMES = "20MB", 5
+
+
+FILES = ["plain.sblob", "packed.sblob", "delta.sblob"]
 
 
 def serve(files, connection):
@@ -64,7 +68,10 @@ class Soak:
         sb.sync.save(folder / "shards", self.tensors, max_shard_size="2MB")
         sb.sync.save(folder / "plain.sblob", self.tensors)
         sb.sync.save(folder / "packed.sblob", self.tensors, compress=True)
-        for name in ("plain.sblob", "packed.sblob"):
+        self.earlier = stepped(self.tensors, seed=0)
+        sb.sync.save(folder / "base.sblob", self.earlier)
+        sb.sync.save(folder / "delta.sblob", self.tensors, base=folder / "base.sblob")
+        for name in FILES:
             (folder / f"bad-{name}").write_bytes(damaged(folder / name))
         self.url = url_serving({path.name: path.read_bytes() for path in folder.glob("*.sblob")})
         os.environ.update(
@@ -74,7 +81,7 @@ class Soak:
         )
 
     def source(self, chance, is_bad):
-        name = "bad-" * is_bad + chance.choice(["plain.sblob", "packed.sblob"])
+        name = "bad-" * is_bad + chance.choice(FILES)
         if chance.random() < 0.3:
             return f"{self.url}/{name}?copy={chance.randrange(CACHED_NAMES)}"
         return str(self.folder / (name if is_bad or chance.random() < 0.7 else "shards"))
@@ -108,6 +115,22 @@ class Soak:
     async def save(self, source, slot):
         await sb.save(self.folder / f"saved{slot % 4}.sblob", self.values(source), compress=slot % 2 > 0)
 
+    async def update(self, source, slot):
+        memory = copied(self.earlier)
+        try:
+            await sb.update(self.folder / ("bad-" * ("bad-" in source) + "delta.sblob"), memory)
+        finally:
+            # All or nothing, also when it is cancelled.
+            assert any(
+                all(memory[name].tobytes() == step[name].tobytes() for name in step)
+                for step in (self.earlier, self.tensors)
+            )
+        self.compare_all(memory)
+
+    async def save_delta(self, source, slot):
+        path = self.folder / f"saved-delta{slot % 4}.sblob"
+        await sb.save(path, self.values(source), base=self.folder / "base.sblob")
+
     async def series(self, source, slot):
         async with sb.series(self.folder / f"series{slot}", keep=2, compress=slot % 2 > 0) as run:
             await run.save(step := next(self.steps), self.values(source))
@@ -119,7 +142,16 @@ class Soak:
         for number in numbers:
             chance = random.Random(number)
             call = chance.choice(
-                [self.load, self.stream, self.load_into, self.convert, self.save, self.series]
+                [
+                    self.load,
+                    self.stream,
+                    self.load_into,
+                    self.convert,
+                    self.save,
+                    self.series,
+                    self.update,
+                    self.save_delta,
+                ]
             )
             fate = ("succeeds", "is cancelled", "fails")[number % 3]
             outcome = "cancelled"

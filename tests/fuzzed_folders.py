@@ -1,5 +1,6 @@
-"""Mutations of a series and of the cache. Here the right values are known, so no others may be delivered."""
+"""Mutations of a delta, a series and the cache. The right values are known, so no others may come."""
 
+import json
 import random
 import shutil
 import zlib
@@ -10,9 +11,10 @@ import safetensors.numpy
 
 import streamblob as sb
 from streamblob._io.cache import Cache
-from tests.formats.fuzzing import mutate_bytes, mutate_json
+from tests.deltas import crafting, steps
+from tests.formats.fuzzing import EDGES, mutate_bytes, mutate_json
 from tests.saving.support import version
-from tests.support import assert_same, random_tensors
+from tests.support import TINY, assert_same, random_tensors
 
 SERIES = {"keep": 3, "keep_best": ("loss", "min"), "compress": True}
 
@@ -73,6 +75,42 @@ def attempt_cache(urls, tensors, folder, seed):
         assert_same(sb.sync.load(url, cache=folder, verify=chance.choice(["auto", "off"])), tensors)
 
 
+def altered_delta(file, chance):
+    """Under checksums that pass. Also says whether it still describes the same tensors."""
+    parts, text, kind = crafting.Parts(file), None, chance.randrange(5)
+    if kind == 0:
+        text = mutate_json(json.dumps(parts.index).encode(), chance)
+    elif kind == 1:
+        with suppress(ValueError):
+            parts.base = json.loads(mutate_json(json.dumps(parts.base).encode(), chance))
+    elif kind == 2:
+        chance.choice(parts.rows)[chance.randrange(5)] = chance.choice(EDGES) % 2**32
+    else:
+        record = chance.choice(list(filter(None, parts.records)))
+        record[0] = mutate_bytes(record[0], chance)
+    return parts.file(text), kind > 0
+
+
+def attempt_delta(chain, folder, seed):
+    (_, old), (sound, new) = chain[-2:]
+    file, is_described_alike = altered_delta(sound.read_bytes(), random.Random(seed))
+    shutil.copytree(sound.parent, folder, dirs_exist_ok=True)
+    (path := folder / sound.name).write_bytes(file)
+    with suppress(sb.StreamBlobError, FileNotFoundError):
+        loaded = sb.sync.load(path, tuning=TINY if seed % 3 == 0 else None)
+        if is_described_alike:
+            assert_same(loaded, new)
+    memory = steps.copied(old)
+    try:
+        sb.sync.update(path, memory)
+    except sb.StreamBlobError as error:
+        for name in old.keys() - set(error.untrusted):
+            assert memory[name].tobytes() == old[name].tobytes(), name
+    else:
+        if is_described_alike:
+            assert_same(memory, new)
+
+
 def trials(folder, web):
     """By the name of the folder that it leaves, a function that tries the mutation with some seed."""
     with sb.sync.series(folder / "sound", **SERIES) as run:
@@ -85,7 +123,9 @@ def trials(folder, web):
         "m.safetensors": safetensors.numpy.save(tensors),
     }
     urls = [f"{web.url}/{name}" for name in web.files]
+    chain = steps.save_chain(folder / "chain", 2, steps.weights(rows=9))
     return {
+        "delta": partial(attempt_delta, chain, folder / "delta"),
         "series": partial(attempt_series, folder / "sound", folder / "series"),
         "cache": partial(attempt_cache, urls, tensors, folder / "cache"),
     }

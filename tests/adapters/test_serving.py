@@ -12,6 +12,7 @@ import trio
 import streamblob as sb
 from streamblob.torch import aio, from_pretrained, load_module
 from tests.adapters.test_pretrained import SIZES, TOKENS, assert_same_model, llama
+from tests.loading.test_bridge import wait_for_no_engine
 from tests.loading.test_mapped import is_view_of
 from tests.sources.web_server import WebServer
 from tests.support import assert_same, flip_bit, offset_of
@@ -166,7 +167,7 @@ def test_a_cancel_ends_a_load_whose_server_has_stalled(tmp_path, call, stalls_fr
         web.script = script
         try:
             asyncio.run(main())
-            assert not [thread for thread in threading.enumerate() if thread.name == "streamblob"]
+            wait_for_no_engine()
         finally:
             released.set()
     assert torch.get_default_dtype() == torch.float32

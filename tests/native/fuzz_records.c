@@ -1,4 +1,4 @@
-// Packs values, invents records, alters both, and decodes them in every way. scripts/sanitize.py runs it.
+// Makes packed and sparse records, alters them, and decodes them in every way. scripts/sanitize.py runs it.
 //
 // Each buffer is exactly as long as promised, so that the address sanitizer sees one byte too many.
 #include "../../streamblob/_native/internal.h"
@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 #define HEADER 24
+#define BLOCK (512 << 10)
 
 static u64 seed;
 static u8 *workspace;
@@ -30,6 +31,8 @@ static u8 *noise(i64 length) {
     return bytes;
 }
 
+static u8 *copy_of(const u8 *bytes, i64 length) { return memcpy(malloc(length), bytes, length); }
+
 static void unpack_as_a_gpu(const u8 *payload, const Packed *packed, u8 *target) {
     i64 threads = ceiling(packed->values, UNPACKED_BY_THREAD);
     u32 *index = malloc((threads - 1) * packed->tiers * sizeof *index);
@@ -41,7 +44,7 @@ static void unpack_as_a_gpu(const u8 *payload, const Packed *packed, u8 *target)
 
 // Every instruction set and the kernel must refuse it, or else give the same values.
 static int decodes(const u8 *bytes, Move move, const u8 *expected) {
-    u8 *payload = memcpy(malloc(move.length), bytes, move.length), *agreed = malloc(move.size), *target = malloc(move.size);
+    u8 *payload = copy_of(bytes, move.length), *agreed = malloc(move.size), *target = malloc(move.size);
     Packed packed;
     sb_limit_instructions(PORTABLE);
     int is_sound = is_well_formed(payload, &move, &packed);
@@ -58,6 +61,34 @@ static int decodes(const u8 *bytes, Move move, const u8 *expected) {
     return is_sound;
 }
 
+static void patch_as_a_gpu(const u8 *payload, const List *list, u8 *block) {
+    i64 threads = ceiling(words_of_marks(list), PATCHED_BY_THREAD);
+    u32 *index = malloc(threads * sizeof *index);
+    index_marks(payload, list, index);
+    Job job = {.patch = {payload, index, block, *list, 0}};
+    for (i64 thread = 0; thread < threads; thread++) run_thread(&job, 1, PATCHING, thread);
+    free(index);
+}
+
+// The same for a sparse record, which must also be undone to the bit.
+static void patches(const u8 *bytes, Move move, const u8 *old, const u8 *expected) {
+    u8 *payload = copy_of(bytes, move.length), *agreed = copy_of(old, move.size), *block = copy_of(old, move.size);
+    List lists[MAX_LISTS];
+    sb_limit_instructions(PORTABLE);
+    int count = read_lists(payload, move.length, move.size, lists);
+    for (int i = 0; i < count; i++) patch_as_a_gpu(payload, lists + i, agreed);
+    assert(!expected || (count > 0 && !memcmp(agreed, expected, move.size)));
+    for (int level = PORTABLE; sb_limit_instructions(level) == level; level++) {
+        assert(read_lists(payload, move.length, move.size, lists) == count);
+        for (int undoes = 0; undoes < 2; undoes++) {
+            for (int i = 0; i < count; i++) apply_list(payload, lists + i, block, undoes);
+            assert(!memcmp(block, undoes ? old : agreed, move.size));
+        }
+    }
+    free(payload), free(agreed), free(block);
+    decoded += count >= 0, refused += count < 0;
+}
+
 static void alter_and_decode(const u8 *payload, Move sound) {
     for (int round = 0; round < 4; round++) {
         Move move = sound;
@@ -65,11 +96,15 @@ static void alter_and_decode(const u8 *payload, Move sound) {
         if (!below(4)) move.size = 1 + (sound.size + below(130) - 66 + MAX_PACKED) % MAX_PACKED;
         u8 *altered = memcpy(calloc(move.length, 1), payload, MIN(move.length, sound.length));
         for (int change = below(3); change; change--) {
-            u8 *byte = altered + below(below(2) ? MIN(HEADER, move.length) : move.length);
+            // Headers are at the ends.
+            i64 at = below(below(2) ? MIN(HEADER, move.length) : move.length);
+            u8 *byte = altered + (below(4) ? at : move.length - 1 - at);
             *byte = below(2) ? *byte ^ 1ull << below(8) : below(2) ? below(9) : 255;
         }
-        decodes(altered, move, NULL);
-        free(altered);
+        u8 *old = calloc(move.size, 1);
+        if (move.encoding == SPARSE) patches(altered, move, old, NULL);
+        else decodes(altered, move, NULL);
+        free(altered), free(old);
     }
 }
 
@@ -84,6 +119,25 @@ static void try_packing(void) {
     Move move = {.length = outcome.length, .encoding = outcome.encoding, .size = size};
     if (outcome.encoding != RAW) decodes(payload, move, values), alter_and_decode(payload, move);
     free(values), free(payload);
+}
+
+static void try_differing(void) {
+    i64 width = 1 << below(3), values = some_count(BLOCK / width), size = width * values;
+    u8 *old = noise(size), *new = copy_of(old, size), *payload = copy_of(old, size);
+    for (i64 changes = 1 + below(1 + (values >> below(8))), bits = below(33); changes; changes--) {
+        u8 *value = new + width * (below(9) ? (i64)below(values) : values - 1);
+        u32 number = 0;
+        memcpy(&number, value, width);
+        number += (1 + below(1ull << below(bits + 1))) * (below(2) ? 1 : -1);
+        memcpy(value, &number, width);
+    }
+    sb_limit_instructions(below(3));
+    Outcome outcome = differ(new, payload, size, width, width, workspace);
+    Move move = {.length = outcome.length, .encoding = outcome.encoding, .size = size};
+    if (!outcome.length) assert(!memcmp(old, new, size));
+    else if (outcome.encoding == SPARSE) patches(payload, move, old, new), alter_and_decode(payload, move);
+    else if (outcome.encoding != RAW) decodes(payload, move, new);
+    free(old), free(new), free(payload);
 }
 
 // Any record that the specification allows, such as one whose codes all escape.
@@ -116,10 +170,10 @@ static void try_invented(void) {
 
 int main(int count, char **arguments) {
     assert(count == 2);
-    workspace = malloc(2 * WORKSPACE_PART);
+    workspace = malloc(WORKSPACE);
     for (i64 round = 1; round <= atoll(arguments[1]); round++) {
         seed = round * 0x9E3779B97F4A7C15;
-        try_packing(), try_invented();
+        try_packing(), try_invented(), try_differing();
     }
     printf("%lld records decoded alike, %lld refused\n", (long long)decoded, (long long)refused);
     return !decoded || !refused;
