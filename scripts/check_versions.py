@@ -31,7 +31,7 @@ REQUIRED = [
 TOOLS = "anyio hypothesis pytest pytest-timeout pytest-trio pytest-xdist safetensors"
 CORE = "bench cli deltas devices formats loading native saving series sources tensors"
 WITHOUT_TORCH = """
-    cli/test_commands.py deltas/test_chains.py loading/test_bridge.py loading/test_load_into.py
+    cli/test_commands.py loading/test_bridge.py loading/test_load_into.py
     loading/test_open.py native saving/test_atomic.py saving/test_compression.py saving/test_succeeded.py
     sources/test_cache.py sources/test_http.py sources/test_streams.py test_imports.py test_public_names.py
 """
@@ -60,7 +60,7 @@ def newest(folder, from_conda, from_pip):
 ENDS = {
     "lowest": (lowest, CORE),
     "newest": (
-        lambda folder: newest(folder, [], [*PROJECT["dependencies"], *EXTRAS["remote"]]),
+        lambda folder: newest(folder, [], [each for each in REQUIRED if "cuda" not in each]),
         WITHOUT_TORCH,
     ),
     "newest-torch": (

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import BinaryIO
 
+from .._native.page_cache import reads_at_once
 from .._resources import may_keep
 from ..errors import SourceError, StreamBlobError, TruncatedError
 from .base import Access, File
@@ -46,7 +47,7 @@ class LocalFile(File):
         self.name = name
         self._path = path
         self._probed: dict[tuple[int, int], bool] = {}
-        self._may_bypass = hasattr(os, "O_DIRECT") and hasattr(os, "RWF_NOWAIT")
+        self._may_bypass = hasattr(os, "O_DIRECT")
         with os_errors(name):
             descriptor = os.open(path, os.O_RDONLY)
         status = os.fstat(descriptor)
@@ -187,9 +188,7 @@ class SpooledFile(LocalFile):
 def _misses_cache(descriptor: int, offset: int) -> bool:
     """Asks by reading without waiting: mincore calls every page cached in a file that is another user's."""
     blocks_read = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
-    try:
-        os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
-    except BlockingIOError:
+    if not reads_at_once(descriptor, offset):
         return True
     # A fast disk can answer before the call gives up.
     return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock > blocks_read

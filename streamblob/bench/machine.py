@@ -15,6 +15,7 @@ import numpy as np
 
 from .._devices import cuda
 from .._devices.pages import aligned_bytes
+from .._native.page_cache import reads_at_once
 from .._resources import memory_left
 
 _PROBES_PER_FILE = 32
@@ -110,8 +111,4 @@ def _share_by_sampling(descriptor: int, size: int) -> float:
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
     pages = range(0, size, mmap.PAGESIZE)
     probes = pages[:: max(1, len(pages) // _PROBES_PER_FILE)]
-    hits = 0
-    for offset in probes:
-        with suppress(BlockingIOError):
-            hits += os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
-    return hits / len(probes)
+    return sum(reads_at_once(descriptor, offset) for offset in probes) / len(probes)

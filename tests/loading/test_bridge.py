@@ -272,7 +272,7 @@ def test_a_forked_child_can_load_while_the_parent_streams(model):
 def test_a_plain_load_and_save_need_no_call_that_only_linux_has(model, tmp_path):
     code = """
 import mmap, os, sys
-for name in "O_DIRECT RWF_NOWAIT posix_fadvise sched_getaffinity fdatasync O_TMPFILE".split():
+for name in "O_DIRECT posix_fadvise sched_getaffinity fdatasync O_TMPFILE".split():
     delattr(os, name)
 del mmap.MADV_HUGEPAGE
 import numpy as np, streamblob as sb

@@ -42,7 +42,7 @@ class DeviceMemory:
     """Two mappings of one memory. Only a kernel can touch it at the device's addresses: host code crashes."""
 
     def __init__(self):
-        with os.fdopen(os.memfd_create("standin"), "rb") as file:
+        with os.fdopen(ctypes.CDLL(None).memfd_create(b"standin", 0), "rb") as file:
             os.ftruncate(file.fileno(), _MEMORY_BYTES)
             self.bytes, self._guarded = (
                 np.frombuffer(mmap.mmap(file.fileno(), _MEMORY_BYTES), np.uint8) for _ in range(2)
