@@ -1,9 +1,17 @@
 import gc
+import re
 from pathlib import Path
 
 import pytest
 
 FIXTURES = Path(__file__).parents[2] / "shared" / "fixtures"
+ALL_SLOW = re.compile(r"^pytestmark = \[?\s*pytest\.mark\.(slow|hub)", re.MULTILINE)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The quick tests need not wait for what the slow ones import."""
+    if config.option.markexpr == "not slow" and collection_path.match("test_*.py"):
+        return bool(ALL_SLOW.search(collection_path.read_text())) or None
 
 
 @pytest.hookimpl(tryfirst=True)

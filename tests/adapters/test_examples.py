@@ -78,6 +78,7 @@ np.save(sys.argv[2], example["main"](128))
 """
 
 
+@pytest.mark.slow
 def test_a_model_of_twice_the_memory_allowed(tmp_path):
     script = EXAMPLES / "layer_by_layer.py"
     subprocess.run([sys.executable, "-c", CAPPED_PASS, script, tmp_path / "output.npy"], check=True)

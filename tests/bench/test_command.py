@@ -31,6 +31,7 @@ def test_json_from_fresh_processes(unsealed):
     assert list(document["bottlenecks"]) == ["warm"]
 
 
+@pytest.mark.slow
 def test_table_and_pictures(in_one_process, tmp_path):
     plots = tmp_path / "new" / "plots"
     result = bench(

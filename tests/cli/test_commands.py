@@ -122,12 +122,14 @@ def test_bad_input_gets_one_line(model, tmp_path, monkeypatch, arguments, status
     assert cause in line
 
 
+@pytest.mark.slow
 def test_convert_pipes_into_load(model):
     with subprocess.Popen([*COMMAND, "convert", model[0], "-"], stdout=subprocess.PIPE) as convert:
         loaded = json.loads(subprocess.check_output([*COMMAND, "load", "-", "--json"], stdin=convert.stdout))
     assert (convert.returncode, loaded["tensors"], loaded["verified"]) == (0, 6, True)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar_and_ctrl_c_stops_cleanly():
     screen, terminal = pty.openpty()
     with subprocess.Popen(

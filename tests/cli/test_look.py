@@ -103,6 +103,7 @@ def test_damage_in_a_tensor_of_many_pieces_is_found(tmp_path, small_buffers, nam
 
 
 @pytest.mark.parametrize("tolerance", [None, 0.25])
+@pytest.mark.slow
 def test_differences_are_numpys(tmp_path, any_instructions, small_buffers, tolerance):
     first = tensors()
     second = {name: each.copy() for name, each in first.items()}

@@ -231,6 +231,7 @@ def test_a_base_of_other_tensors_or_another_step_is_refused_before_a_byte_is_wri
     assert_same(targets, values)
 
 
+@pytest.mark.slow
 def test_every_byte_of_a_delta_is_under_a_checksum(tmp_path):
     _, (path, _) = save_chain(tmp_path, 1, {"w": np.arange(99, dtype="i2"), "x": np.array(1)})
     for offset in range(path.stat().st_size):

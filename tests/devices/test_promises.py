@@ -181,6 +181,7 @@ def busy_threads():
     return [top for top in stacks if any(f.f_code.co_filename.startswith(inner) for f in frames(top))]
 
 
+@pytest.mark.slow
 async def test_a_hundred_interrupted_calls_leave_nothing_behind(rig, saved, buffers, monkeypatch):
     tensors = random_tensors(count=4, elements=200)
     path, chance, read_into = saved(tensors), random.Random(0), LocalFile.read_into

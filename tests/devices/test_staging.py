@@ -22,6 +22,7 @@ def count_calls(machine):
 
 
 @pytest.mark.parametrize(("dtype", "kernel"), [(None, True), ("float16", True), ("float16", False)])
+@pytest.mark.slow
 def test_sixteen_workers_stage_at_most_128_mib_and_pin_once(machine, tmp_path, monkeypatch, dtype, kernel):
     kernels.TRIED[0] = kernels.TRIED[0] if kernel else None
     # A sparse file: its zeros cost no disk.

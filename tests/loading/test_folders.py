@@ -174,6 +174,7 @@ def test_a_missing_file(tmp_path):
         sb.sync.load(tmp_path / "absent.safetensors")
 
 
+@pytest.mark.slow
 def test_2000_shards_load_under_a_limit_of_256_descriptors(tmp_path):
     tensors = {f"w{n}": np.full(3, n) for n in range(2000)}
     for name, tensor in tensors.items():

@@ -86,6 +86,7 @@ def random_target(random, shape, dtype):
 @pytest.mark.parametrize(
     "store", [as_sblob, as_safetensors, as_torch_view, as_npy, as_deflated_npz, as_files_of_ranks]
 )
+@pytest.mark.slow
 def test_any_index_gives_what_numpy_gives(tmp_path, store):
     for seed in range(40):
         random = np.random.default_rng(seed)

@@ -51,6 +51,7 @@ def tensor_at(data):
     return owners
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_at_every_byte(sample):
     data = sample.victim.read_bytes()
     owners = tensor_at(data)
@@ -75,6 +76,7 @@ def test_a_flipped_bit_at_every_byte(sample):
         flip_bit(sample.victim, at, at % 8)
 
 
+@pytest.mark.slow
 def test_every_cut_fails_at_open(sample):
     data = sample.victim.read_bytes()
     if sample.victim != sample.path:

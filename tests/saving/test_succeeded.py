@@ -163,6 +163,7 @@ with open(sys.argv[1] + "/handle.sblob", "wb") as handle:
 """
 
 
+@pytest.mark.slow
 def test_a_forked_child_cannot_harm_a_writer(tmp_path):
     subprocess.run([sys.executable, "-c", FORKING, tmp_path], check=True)
     for name in ["a.sblob", "a.safetensors", "shards", "handle.sblob"]:

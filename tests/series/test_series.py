@@ -218,6 +218,7 @@ def test_the_next_call_raises_a_failed_save(tmp_path, call):
     run.wait()
 
 
+@pytest.mark.slow
 def test_a_kill_at_every_step_leaves_a_whole_one_and_is_cleared_up(tmp_path, disk):  # noqa: F811
     bystanders = ["notes.txt", "step-00000001.sblob", "step-00000001-1-00000000.sblob.bak"]
     filled(tmp_path, [0])

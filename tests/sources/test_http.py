@@ -305,6 +305,7 @@ async def test_a_cancel_returns_at_once_and_hangs_up(web, url, when):
     eventually(lambda: not web.waiting)
 
 
+@pytest.mark.slow
 def test_fork_and_exit_with_requests_left_behind(web, url):
     """The requests end as the interpreter does; a forked child gets an error in place of a hang."""
     script = """
