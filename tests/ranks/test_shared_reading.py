@@ -79,6 +79,18 @@ def whole_tensors(rank, folder):
     assert_same(tensors, expected)
     assert sum(everyones(report.bytes_read)) <= 1.1 * (folder / "packed.sblob").stat().st_size
 
+    # A delta's blocks are large, so its tensors must be too.
+    old = torch.arange(16 << 20, dtype=torch.int32).reshape(4096, -1)
+    new = {"large": old.index_fill(1, torch.tensor([7]), 0).T}
+    if rank == 0:
+        sb.sync.save(folder / "base.sblob", {"large": old.T})
+        sb.sync.save(folder / "delta.sblob", new, base=folder / "base.sblob")
+    dist.barrier()
+    tensors, report = streamed(folder / "delta.sblob", tuning=None)
+    assert torch.equal(tensors["large"], new["large"]) and tensors["large"].stride() == (1, 4096)
+    assert report.verified
+    assert sum(everyones(report.bytes_read)) <= 1.1 * size(new)
+
     weight = expected["embedding"]
     images = expected["layer.0"].reshape(4, 6, 16, 32).contiguous(memory_format=torch.channels_last)
     odd = {"a": weight, "images": images, "turned": weight.clone().T, "b": weight}

@@ -110,7 +110,7 @@ class Broadcast:
                 device=self._read_to,
                 framework="torch",
                 dtype=cast,
-                tuning=tuning,
+                tuning=peers.paced(tuning, checkpoint.files, self._carrier),
                 **reading,
             )
         )

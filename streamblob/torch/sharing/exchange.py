@@ -161,8 +161,9 @@ class Exchange:
         # The part of each tensor that its greediest rank takes.
         taken = [max(volume(want.box) for want in each) / volume(_around(each)) for each in tensors]
         device = str(readable_device(self._carrier))
+        tuning = peers.paced(self._reading.get("tuning"), self._checkpoint.files, self._carrier)
         with self._checkpoint.stream(
-            select=own, framework="torch", device=device, dtype=cast, **self._reading
+            select=own, framework="torch", device=device, dtype=cast, **{**self._reading, "tuning": tuning}
         ) as blobs:
             for turns in zip_longest(*by_reader, fillvalue=Turn(0, [])):
                 read = [(piece, next(blobs).array.to(self._carrier)) for piece in turns[peers.rank].pieces]

@@ -19,11 +19,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ... import Report, SourceError, StreamBlobError
+from ... import Report, SourceError, StreamBlobError, Tuning
 
 T = TypeVar("T")
 
 CPU = torch.device("cpu")
+# So many requests at once bring more than gloo can pass on.
+_GROUPS_REQUESTS, _LEAST_REQUESTS = 28, 4
 
 
 class Peers:
@@ -46,6 +48,12 @@ class Peers:
     def carrier(self, *, for_gpus: bool) -> torch.device:
         """Where bytes must be to be sent."""
         return self._gpu if self._gpu and (for_gpus or not self._sends_from_host) else CPU
+
+    def paced(self, tuning: Tuning | None, files: Sequence[str], carrier: torch.device) -> Tuning | None:
+        """Were all turns downloaded at once, they would end at once, and no sending would overlap them."""
+        if carrier != CPU or (tuning and tuning.workers) or not any("://" in name for name in files):
+            return tuning
+        return replace(tuning or Tuning(), workers=max(_LEAST_REQUESTS, _GROUPS_REQUESTS // self.size))
 
     @contextmanager
     def together(self, doing: str) -> Iterator[None]:
