@@ -79,7 +79,8 @@ def main():
     prepare, names = ENDS[options.end]
     prepare(folder)
     tests = options.pytest or ["-n2", "-m", "not slow", *(f"tests/{name}" for name in names.split())]
-    command = [folder / "bin/python", "-m", "pytest", *tests]
+    # The lending environment announces a plugin that the lowest huggingface_hub does not have.
+    command = [folder / "bin/python", "-m", "pytest", "-p", "no:huggingface_hub", *tests]
     sys.exit(subprocess.call(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(ROOT)}))
 
 

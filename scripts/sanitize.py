@@ -13,7 +13,7 @@ from build_native import FLAGS, LIBRARY, SOURCES
 ROOT = Path(__file__).resolve().parents[1]
 SANITIZERS = {"address": ("address,undefined", "libasan.so"), "thread": ("thread", "libtsan.so")}
 SHORT = {
-    "address": ["tests/native", "tests/saving/test_compression.py", "tests/deltas"],
+    "address": ["tests/native", "tests/saving/test_compression.py", "tests/deltas/test_update.py"],
     "thread": ["tests/saving/test_compression.py", "tests/deltas/test_update.py"],
 }
 FULL = ["tests/native", "tests/loading", "tests/saving", "tests/deltas", "tests/devices", "tests/cli"]

@@ -123,7 +123,7 @@ static void try_packing(void) {
 
 static void try_differing(void) {
     i64 width = 1 << below(3), values = some_count(BLOCK / width), size = width * values;
-    u8 *old = noise(size), *new = copy_of(old, size), *payload = copy_of(old, size);
+    u8 *old = noise(size), *new = copy_of(old, size), *record = malloc(SUMS_SIZE + size), *payload = record + SUMS_SIZE;
     for (i64 changes = 1 + below(1 + (values >> below(8))), bits = below(33); changes; changes--) {
         u8 *value = new + width * (below(9) ? (i64)below(values) : values - 1);
         u32 number = 0;
@@ -132,12 +132,12 @@ static void try_differing(void) {
         memcpy(value, &number, width);
     }
     sb_limit_instructions(below(3));
-    Outcome outcome = differ(new, payload, size, width, width, workspace);
+    Outcome outcome = differ(new, old, size, width, width, record, workspace);
     Move move = {.length = outcome.length, .encoding = outcome.encoding, .size = size};
     if (!outcome.length) assert(!memcmp(old, new, size));
     else if (outcome.encoding == SPARSE) patches(payload, move, old, new), alter_and_decode(payload, move);
     else if (outcome.encoding != RAW) decodes(payload, move, new);
-    free(old), free(new), free(payload);
+    free(old), free(new), free(record);
 }
 
 // Any record that the specification allows, such as one whose codes all escape.
