@@ -7,7 +7,7 @@ names in `__all__`, here and in `streamblob.sync` and `streamblob.torch`, are th
 from . import _public_names, sync
 from ._api import auditing as _auditing
 from ._api import converting as _converting
-from ._api import examining as _examining
+from ._api import diff_and_stats as _diff_and_stats
 from ._api import loading as _loading
 from ._api import prefetching as _prefetching
 from ._api import saving as _saving
@@ -18,7 +18,7 @@ from ._api import verifying as _verifying
 from ._api.auditing import Finding
 from ._api.checkpoint import Checkpoint
 from ._api.creating import Writer as _Writer
-from ._api.examining import Diff
+from ._api.diff_and_stats import Diff
 from ._api.jobs import awaited as _awaited
 from ._api.weights import Weights
 from ._report import Report
@@ -61,7 +61,7 @@ verify = _awaited(_verifying.verify)
 prefetch = _awaited(_prefetching.prefetch)
 seal = _awaited(_verifying.seal)
 audit = _auditing.audit
-diff = _awaited(_examining.diff)
+diff = _awaited(_diff_and_stats.diff)
 
 __all__ = [
     "Change",

@@ -12,7 +12,7 @@ import torch
 
 from . import UnverifiedError, sync
 from ._api.other_writers import removal, written_by
-from ._api.plans import follow_blocking
+from ._api.procedures import carry_out_blocking
 from ._series.pending import Pending
 from .torch.snapshots import copied
 
@@ -55,7 +55,7 @@ class CheckpointIO(TorchCheckpointIO):
             self.wait()
             written_by(partial(torch.save, checkpoint), path, options).run_blocking()
             return
-        snapshot = follow_blocking(self._pending.room())
+        snapshot = carry_out_blocking(self._pending.room())
         self._pending.raise_failure()
         job = written_by(partial(torch.save, copied(checkpoint, snapshot)), path, options)
         self._pending.add(os.fspath(path), job, snapshot)
@@ -84,7 +84,7 @@ class CheckpointIO(TorchCheckpointIO):
 
     def wait(self) -> None:
         """Return once every file is committed, or raise the error of one that failed."""
-        follow_blocking(self._pending.wait())
+        carry_out_blocking(self._pending.wait())
         self._pending.raise_failure()
 
     def teardown(self) -> None:

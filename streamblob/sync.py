@@ -3,7 +3,7 @@
 from . import _public_names
 from ._api import auditing as _auditing
 from ._api import converting as _converting
-from ._api import examining as _examining
+from ._api import diff_and_stats as _diff_and_stats
 from ._api import loading as _loading
 from ._api import prefetching as _prefetching
 from ._api import saving as _saving
@@ -31,7 +31,7 @@ verify = _blocking(_verifying.verify)
 prefetch = _blocking(_prefetching.prefetch)
 seal = _blocking(_verifying.seal)
 audit = _auditing.blocking_audit
-diff = _blocking(_examining.diff)
+diff = _blocking(_diff_and_stats.diff)
 
 __all__ = [
     "Checkpoint",

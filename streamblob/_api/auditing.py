@@ -21,7 +21,7 @@ from ..errors import (
 )
 from . import verifying
 from .jobs import Job, described_as
-from .plans import Plan, follow, follow_blocking
+from .procedures import Procedure, carry_out, carry_out_blocking
 from .sources import StorageOptions, Target
 
 P = ParamSpec("P")
@@ -114,7 +114,7 @@ def _audit(
             yield finding
 
 
-def _next_finding(steps: _Steps) -> Plan[Finding | None]:
+def _next_finding(steps: _Steps) -> Procedure[Finding | None]:
     try:
         step = next(steps)
         while not isinstance(step, Finding):
@@ -125,12 +125,12 @@ def _next_finding(steps: _Steps) -> Plan[Finding | None]:
 
 
 async def _awaited(steps: _Steps) -> AsyncIterator[Finding]:
-    while finding := await follow(_next_finding(steps)):
+    while finding := await carry_out(_next_finding(steps)):
         yield finding
 
 
 def _blocking(steps: _Steps) -> Iterator[Finding]:
-    while finding := follow_blocking(_next_finding(steps)):
+    while finding := carry_out_blocking(_next_finding(steps)):
         yield finding
 
 

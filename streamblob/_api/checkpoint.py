@@ -27,7 +27,7 @@ from .._tensors.part import Part
 from .._tuning import Tuning
 from .._workers import entered, in_worker
 from .bridge import Progress
-from .examining import Names, fingerprint_from, stats_from
+from .diff_and_stats import Names, fingerprint_from, stats_from
 from .jobs import AsyncResource, BlockingResource, Job, Resource, awaited, blocking
 from .loading import Request, Strictness, fill_from, load_from, require_cpu
 from .sources import Origin, Source, StorageOptions, Stored, Use, Verify

@@ -19,12 +19,12 @@ from .._meter import Meter
 from .._open.resolver import ModelFolder, Preferences, folder_at
 from .._plan.wanted import Cast, Select, cast_of, read_cast, read_select, wanted_from
 from .._report import Report
+from .._save.converting import rewrite
 from .._save.destination import Destination
 from .._save.hub_layout import HubDestination, tied_by
 from .._save.model_copy import ModelCopy
-from .._save.replacing import replaced_by
-from .._save.reshaping import Exclude, Rename, Reshaped, Reshaping
-from .._save.rewriting import rewrite
+from .._save.name_rules import Chosen, Exclude, NameRules, Rename
+from .._save.replaced_files import replaced_by
 from .._tensors.dtypes import CASTABLE
 from .._tuning import Tuning
 from .._workers import entered, in_worker
@@ -104,7 +104,7 @@ def convert(
         tuning=tuning,
     )
     choice, cast = read_select(select), read_cast(dtype)
-    reshaping = Reshaping(choice, exclude, prefix, rename)
+    name_rules = NameRules(choice, exclude, prefix, rename)
     config_at = config and locate(os.fspath(config).removesuffix(owners.CONFIG) or ".", storage_options)
 
     async def work() -> Report:
@@ -112,9 +112,9 @@ def convert(
         async with entered(ExitStack()) as resources:
             opened = await origin.open(resources, meter)
             catalog = opened.catalog
-            unreadable.refuse(catalog, [*filter(reshaping.keeps, unreadable.asked_for(catalog, choice))])
-            reshaped = await in_worker(reshaping.apply, catalog)
-            if unmatched := reshaping.unmatched:
+            unreadable.refuse(catalog, [*filter(name_rules.keeps, unreadable.asked_for(catalog, choice))])
+            chosen = await in_worker(name_rules.apply, catalog)
+            if unmatched := name_rules.unmatched:
                 warnings.warn(
                     printable(f"nothing in {catalog.name} matches {some_of(unmatched)}"), stacklevel=1
                 )
@@ -123,9 +123,9 @@ def convert(
                 folders = [await in_worker(_model_folder, config_at, destination)]
             if layout:
                 stated = await in_worker(lambda: folders[0].config if len(folders) == 1 else {})
-                reshaped = reshaped.without(await tied_by(stated, catalog, reshaped.choice))
+                chosen = chosen.without(await tied_by(stated, catalog, chosen.choice))
                 catalog.metadata = {}
-            casts, usual = await in_worker(_casts, catalog, reshaped, cast)
+            casts, usual = await in_worker(_casts, catalog, chosen, cast)
             model = await in_worker(ModelCopy, folders, destination, usual if cast or config_at else None)
             # One that lies beside another model's configuration is not part of this model.
             adapter = None if config_at else model.adapter
@@ -136,7 +136,7 @@ def convert(
                 catalog,
                 model.destination,
                 meter,
-                reshaped=reshaped,
+                chosen=chosen,
                 dtype=casts,
                 metadata=metadata,
                 dry_run=dry_run,
@@ -149,7 +149,7 @@ def convert(
         return replace(
             report,
             verified=report.verified and not dry_run,
-            dropped=tuple(reshaped.dropped),
+            dropped=tuple(chosen.dropped),
             replaced=tuple(replaced),
             unmatched=unmatched,
         )
@@ -166,9 +166,9 @@ def _model_folder(location: Location, destination: Destination) -> ModelFolder:
     return folder
 
 
-def _casts(catalog: Catalog, reshaped: Reshaped, cast: Cast) -> tuple[Cast, str | None]:
+def _casts(catalog: Catalog, chosen: Chosen, cast: Cast) -> tuple[Cast, str | None]:
     """The cast, with a function asked once for each tensor, and the float type that most values get."""
-    wanted = wanted_from(catalog, reshaped.choice)
+    wanted = wanted_from(catalog, chosen.choice)
     answers: dict[str, str | None] = {}
     counts: Counter[str] = Counter()
     for key, row in zip(wanted.keys, wanted.rows.tolist(), strict=True):

@@ -20,9 +20,9 @@ from .._meter import Meter
 from .._open.parsing import parse_file
 from .._report import Report
 from .._save.commit import new_file
+from .._save.converting import rewrite
 from .._save.counts import Counts
 from .._save.destination import Destination
-from .._save.rewriting import rewrite
 from .._save.values import Values, tree_worth_keeping
 from .._save.writing import write_tensors
 from .._tuning import Sizes, Tuning

@@ -8,7 +8,7 @@ from .._io.base import File
 from .._io.cache import CacheOption
 from .._meter import Meter
 from .._report import Report
-from .._run.checking import check_all
+from .._run.file_checksums import check_all
 from .._tuning import Sizes, Tuning
 from .._workers import map_in_workers
 from ..errors import SourceError

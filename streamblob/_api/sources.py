@@ -134,7 +134,7 @@ class Stored(Origin):
         return await open_each(self._locations, partial(self.open_at, resources, meter))
 
     async def open_at(self, resources: ExitStack, meter: Meter, locations: Sequence[Location]) -> Opened:
-        from .rivals import refuse_if_different  # It loads, and loading imports this module.
+        from .converted_copies import refuse_if_different  # It loads, and loading imports this module.
 
         opener = Opener(resources, self._wanted, verify=self.verify != "off", rebuild=self._rebuild)
         open_base = partial(Opener(resources, Preferences(), verify=self.verify != "off").open, meter=meter)

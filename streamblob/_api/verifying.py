@@ -15,7 +15,7 @@ from .._open.opener import Opened
 from .._open.parsing import Parsed, parse_file
 from .._open.sets import parse_passed_over
 from .._report import Report
-from .._run.checking import check_all
+from .._run.file_checksums import check_all
 from .._run.scanning import Scan, scan_all
 from .._run.statistics import require_finite
 from .._save import sealing

@@ -19,7 +19,7 @@ from .._native import Ints
 from .._plan.outputs import Outputs
 from .._tuning import Tuning
 from .._workers import in_worker
-from .checking import check_all
+from .file_checksums import check_all
 
 
 async def map_outputs(

@@ -22,7 +22,7 @@ from .._tensors.part import Part
 from .._tensors.view import TensorView
 from .._tuning import Tuning, round_up
 from .._workers import in_worker, together
-from .checking import check_all
+from .file_checksums import check_all
 from .reading import Reading
 
 Bytes = NDArray[np.uint8]

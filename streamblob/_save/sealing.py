@@ -14,7 +14,7 @@ from .._io.base import Location
 from .._meter import Meter
 from .._open.parsing import Parsed, adopt_table
 from .._resources import usable_cores
-from .._run.checking import block_crcs
+from .._run.file_checksums import block_crcs
 from .._tuning import Tuning
 from .._workers import in_worker, together
 from ..errors import ChecksumError, SourceError

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from .._api.jobs import Job
 from .._api.loading import load
-from .._api.plans import Plan, off_the_loop, outcome_of
+from .._api.procedures import Procedure, off_the_loop, outcome_of
 from .._api.save_queue import SaveQueue
 from .._api.sources import StorageOptions
 from .._api.weights import Weights
@@ -78,7 +78,7 @@ class SeriesBase:
         # Anew for each use: after a failed upload, a location's requests are no longer retried.
         return SeriesFolder(locate(self._root, self._storage_options))
 
-    def _record(self) -> Plan[Record]:
+    def _record(self) -> Procedure[Record]:
         return off_the_loop(self._read)
 
     def _read(self) -> Record:
@@ -87,7 +87,7 @@ class SeriesBase:
             record = self._last_read = folder.read()
         return record
 
-    def _agreed_record(self) -> Plan[Record]:
+    def _agreed_record(self) -> Procedure[Record]:
         """The record that a load goes by."""
         return self._record()
 
@@ -98,7 +98,7 @@ class SeriesBase:
         held = f"its newest are {', '.join(steps)}" if steps else "it has none"
         raise FileNotFoundError(errno.ENOENT, f"the series has no step {step}; {held}", self._name)
 
-    def _look_up(self, step: int) -> Plan[Step]:
+    def _look_up(self, step: int) -> Procedure[Step]:
         if self._step_name(step := operator.index(step)) in self._pending:
             yield from self._pending.wait()
         self._raise_failure()
@@ -107,25 +107,25 @@ class SeriesBase:
     def _raise_failure(self) -> None:
         self._pending.raise_failure()
 
-    def _steps(self) -> Plan[list[int]]:
+    def _steps(self) -> Procedure[list[int]]:
         """The committed steps, ascending. One that is still being written is not among them."""
         self._raise_failure()
         return [each.step for each in (yield from self._record()).steps]
 
-    def _path(self, step: int) -> Plan[str]:
+    def _path(self, step: int) -> Procedure[str]:
         """The path or URL of a step, which `streamblob.load` opens."""
         return self._root + (yield from self._look_up(step)).name
 
-    def _metrics(self, step: int) -> Plan[dict[str, Metric]]:
+    def _metrics(self, step: int) -> Procedure[dict[str, Metric]]:
         """The metrics that were saved with a step."""
         return dict((yield from self._look_up(step)).metrics)
 
-    def _wait(self) -> Plan[None]:
+    def _wait(self) -> Procedure[None]:
         """Return once every save is committed, or raise the error of one that failed."""
         yield from self._pending.wait()
         self._pending.raise_failure()
 
-    def _close(self, error: BaseException | None) -> Plan[None]:
+    def _close(self, error: BaseException | None) -> Procedure[None]:
         """A run that crashes needs its last saves most. Their errors are logged, and must not hide its."""
         if self._owner.is_here:
             yield from self._pending.wait()
@@ -133,7 +133,7 @@ class SeriesBase:
             if error is None:
                 self._pending.raise_failure()
 
-    def _delete(self, step: int) -> Plan[None]:
+    def _delete(self, step: int) -> Procedure[None]:
         """Remove a committed step, unless another is a delta of it."""
         yield from self._wait()
         found = yield from self._look_up(step)
@@ -151,7 +151,7 @@ class SeriesBase:
 
     def _room_for(
         self, step: int, base: Snapshot | None = None, *, asks_storage: bool = True
-    ) -> Plan[Snapshot]:
+    ) -> Procedure[Snapshot]:
         """Refuse now what the commit is known to refuse. While steps go up, this asks no storage."""
         if self._last_saved is None or step <= self._last_saved:
             yield from self._wait()
@@ -190,15 +190,15 @@ class SeriesBase:
             "storage_options": self._storage_options,
         }
 
-    def _load_step(self, step: Step, options: Mapping[str, Any]) -> Plan[Weights]:
+    def _load_step(self, step: Step, options: Mapping[str, Any]) -> Procedure[Weights]:
         weights = yield from outcome_of(load(**{**self._opening(step), **options}))
         self._require_own(step, weights.metadata)
         weights.report = replace(weights.report, step=step.step)
         return weights
 
     def _resume(
-        self, wanted: int | None, attempt: Callable[[Step, Record], Plan[T]], *, not_before: str | None = None
-    ) -> Plan[T]:
+        self, wanted: int | None, attempt: Callable[[Step, Record], Procedure[T]], *, not_before: str | None = None
+    ) -> Procedure[T]:
         """What `attempt` gives for the wanted step, or else for the newest that is not damaged.
 
         Damage does not lead back past the step with the name `not_before`.
@@ -229,7 +229,7 @@ class SeriesBase:
                 self._warn_of_nans(record, step)
                 return result
 
-    def _record_after(self, error: Exception) -> Plan[Record]:
+    def _record_after(self, error: Exception) -> Procedure[Record]:
         try:
             return (yield from self._agreed_record())
         except StreamBlobError:

@@ -14,7 +14,7 @@ import trio
 
 from .._api.jobs import Job
 from .._api.loading import Strictness, fill_from, leniency
-from .._api.plans import Plan, follow, follow_blocking, outcome_of
+from .._api.procedures import Procedure, carry_out, carry_out_blocking, outcome_of
 from .._api.sources import Stored
 from .._api.updating import FetchedDelta, fetch_delta, update
 from .._catalog import Catalog
@@ -57,7 +57,7 @@ class Following(SeriesBase):
         select: Select = None,
         verify_first: bool = True,
         cache: CacheOption = None,
-    ) -> Plan[Report]:
+    ) -> Procedure[Report]:
         """Bring memory from the step that it holds to another, by default the newest that is intact.
 
         If deltas lead there, only they are read. Any other memory is filled from the last full step and
@@ -75,7 +75,7 @@ class Following(SeriesBase):
         leniency(missing, unexpected)
         call = _Update(targets, missing, unexpected, read_select(select), verify_first, cache)
 
-        def attempt(found: Step, record: Record) -> Plan[Report]:
+        def attempt(found: Step, record: Record) -> Procedure[Report]:
             started = time.perf_counter()
             reports = (yield from self._patch(record.chain(found), call)) or (
                 yield from self._fill(found, call)
@@ -92,7 +92,7 @@ class Following(SeriesBase):
             failure.untrusted = tuple(targets)
             raise failure from failure.__cause__
 
-    def _patch(self, chain: Sequence[Step], call: _Update) -> Plan[list[Report]]:
+    def _patch(self, chain: Sequence[Step], call: _Update) -> Procedure[list[Report]]:
         """Gives no reports if the chain's deltas cannot take this memory to its end."""
         names = [each.name for each in chain]
         if self._last_loaded not in (None, *names):
@@ -112,7 +112,7 @@ class Following(SeriesBase):
                 break  # As for a cast or a slice, which a load can do.
         return []
 
-    def _apply(self, deltas: Sequence[Step], call: _Update) -> Plan[list[Report]]:
+    def _apply(self, deltas: Sequence[Step], call: _Update) -> Procedure[list[Report]]:
         options: dict[str, Any] = {
             "missing": call.missing,
             "unexpected": call.unexpected,
@@ -132,7 +132,7 @@ class Following(SeriesBase):
             del fetched
         return reports
 
-    def _fetched(self, step: Step, call: _Update) -> Plan[tuple[FetchedDelta, int]]:
+    def _fetched(self, step: Step, call: _Update) -> Procedure[tuple[FetchedDelta, int]]:
         """With the bytes that were read."""
         job = fetch_delta(
             self._root + step.name,
@@ -143,7 +143,7 @@ class Following(SeriesBase):
         self._require_own(step, (fetched := (yield job)).metadata)
         return fetched, job.meter.report().bytes_read
 
-    def _fill(self, step: Step, call: _Update) -> Plan[list[Report]]:
+    def _fill(self, step: Step, call: _Update) -> Procedure[list[Report]]:
         origin = partial(
             Stored, self._root + step.name, FORMAT, self._storage_options, "require", cache=call.cache
         )
@@ -163,7 +163,7 @@ class Following(SeriesBase):
         absent = set(filled.missing)
         return [*reports, replace(filled, updated=tuple(key for key in call.targets if key not in absent))]
 
-    def _step_after(self, serial: int | None, interval: float, timeout: float | None) -> Plan[Step | None]:
+    def _step_after(self, serial: int | None, interval: float, timeout: float | None) -> Procedure[Step | None]:
         """The first that was committed later than the save with this serial; without one, the newest."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while True:
@@ -193,14 +193,14 @@ def watch_blocking(run: Following, *, interval: float = 1, timeout: float | None
         timeout: end once no step has come for so many seconds.
     """
     serial = None
-    while step := follow_blocking(run._step_after(serial, interval, timeout)):
+    while step := carry_out_blocking(run._step_after(serial, interval, timeout)):
         serial = step.serial
         yield step.step
 
 
 async def watch(run: Following, *, interval: float = 1, timeout: float | None = None) -> AsyncIterator[int]:
     serial = None
-    while step := await follow(run._step_after(serial, interval, timeout)):
+    while step := await carry_out(run._step_after(serial, interval, timeout)):
         serial = step.serial
         yield step.step
 

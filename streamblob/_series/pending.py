@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .._api.jobs import Job
-from .._api.plans import Plan, off_the_loop
+from .._api.procedures import Procedure, off_the_loop
 from .._api.save_queue import SaveQueue
 from .._cancellation import POLL_SECONDS, check_cancelled
 from .._tuning import Tuning
@@ -37,11 +37,11 @@ class Pending:
     def __contains__(self, name: str) -> bool:
         return any(each.name == name for each in self._queued)
 
-    def wait(self) -> Plan[None]:
+    def wait(self) -> Procedure[None]:
         while self._collect():
             yield from off_the_loop(_wait_for, self._queued[0].future)
 
-    def room(self, base: Snapshot | None = None) -> Plan[Snapshot]:
+    def room(self, base: Snapshot | None = None) -> Procedure[Snapshot]:
         """The snapshot for the next save. A second is made only if the first is in use, or is `base`."""
         while len(in_use := {*self._in_use(), base} - {None}) >= _MAX_SNAPSHOTS:
             yield from off_the_loop(_wait_for, self._queued[0].future)

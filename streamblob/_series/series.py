@@ -13,7 +13,7 @@ from .._api import loading
 from .._api.bases import destination_for
 from .._api.in_memory import InMemory
 from .._api.jobs import Job
-from .._api.plans import Plan, awaited_plan, blocking_plan, follow, follow_blocking, off_the_loop, outcome_of
+from .._api.procedures import Procedure, awaited_procedure, blocking_procedure, carry_out, carry_out_blocking, off_the_loop, outcome_of
 from .._api.saving import save_to
 from .._api.sources import StorageOptions
 from .._api.verifying import verify
@@ -103,7 +103,7 @@ class _Series(following.Following):
             tuning=self._tuning,
         )
 
-    def _save(self, step: int, values: Any, *, metrics: Mapping[str, Any] | None = None) -> Plan[None]:
+    def _save(self, step: int, values: Any, *, metrics: Mapping[str, Any] | None = None) -> Procedure[None]:
         """Copy the values to host memory, and save them in the background. They may change once this returns.
 
         With two saves unfinished, or a delta, it first waits for one.
@@ -154,11 +154,11 @@ class _Series(following.Following):
             raise
         taken.committed = step
 
-    def _close(self, error: BaseException | None) -> Plan[None]:
+    def _close(self, error: BaseException | None) -> Procedure[None]:
         self._next_base = None
         return super()._close(error)
 
-    def _load(self, step: int | None = None, **options: Any) -> Plan[Weights]:
+    def _load(self, step: int | None = None, **options: Any) -> Procedure[Weights]:
         """Load a step, by default the newest that is intact, with the options of `streamblob.load`.
 
         `report.step` says which it was. Each damaged step that is passed over is logged. The next save
@@ -172,10 +172,10 @@ class _Series(following.Following):
         yield from self._wait()
         return (yield from self._resume(step, lambda found, _: self._load_step(found, options)))
 
-    def _load_into(self, targets: Mapping[Any, Any], step: int | None = None, **options: Any) -> Plan[Report]:
+    def _load_into(self, targets: Mapping[Any, Any], step: int | None = None, **options: Any) -> Procedure[Report]:
         """As `load`, into memory that exists already, with the options of `streamblob.load_into`."""
 
-        def attempt(found: Step, _: Record) -> Plan[Report]:
+        def attempt(found: Step, _: Record) -> Procedure[Report]:
             opening = self._opening(found)
             yield from self._load_step(found, {"select": []})
             # An earlier step might lack a target, and leave in it what a damaged one wrote.
@@ -191,15 +191,15 @@ class _Series(following.Following):
 class Series(_Series):
     __doc__ = _Series.__doc__
 
-    save = awaited_plan(_Series._save)
-    wait = awaited_plan(_Series._wait)
-    steps = awaited_plan(_Series._steps)
-    path = awaited_plan(_Series._path)
-    metrics = awaited_plan(_Series._metrics)
-    delete = awaited_plan(_Series._delete)
-    load = awaited_plan(_Series._load)
-    load_into = awaited_plan(_Series._load_into)
-    update = awaited_plan(_Series._update)
+    save = awaited_procedure(_Series._save)
+    wait = awaited_procedure(_Series._wait)
+    steps = awaited_procedure(_Series._steps)
+    path = awaited_procedure(_Series._path)
+    metrics = awaited_procedure(_Series._metrics)
+    delete = awaited_procedure(_Series._delete)
+    load = awaited_procedure(_Series._load)
+    load_into = awaited_procedure(_Series._load_into)
+    update = awaited_procedure(_Series._update)
     watch = following.watch
 
     async def __aenter__(self) -> Self:
@@ -207,28 +207,28 @@ class Series(_Series):
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(error, GeneratorExit):
-            await follow(self._close(error))
+            await carry_out(self._close(error))
 
 
 class BlockingSeries(_Series):
     __doc__ = _Series.__doc__
 
-    save = blocking_plan(_Series._save)
-    wait = blocking_plan(_Series._wait)
-    steps = blocking_plan(_Series._steps)
-    path = blocking_plan(_Series._path)
-    metrics = blocking_plan(_Series._metrics)
-    delete = blocking_plan(_Series._delete)
-    load = blocking_plan(_Series._load)
-    load_into = blocking_plan(_Series._load_into)
-    update = blocking_plan(_Series._update)
+    save = blocking_procedure(_Series._save)
+    wait = blocking_procedure(_Series._wait)
+    steps = blocking_procedure(_Series._steps)
+    path = blocking_procedure(_Series._path)
+    metrics = blocking_procedure(_Series._metrics)
+    delete = blocking_procedure(_Series._delete)
+    load = blocking_procedure(_Series._load)
+    load_into = blocking_procedure(_Series._load_into)
+    update = blocking_procedure(_Series._update)
     watch = following.watch_blocking
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        follow_blocking(self._close(error))
+        carry_out_blocking(self._close(error))
 
 
 def _framework_for(values: Values) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._api.in_memory import InMemory
 from .._api.loading import Request, fill_from, load_from
-from .._api.plans import Plan, outcome_of
+from .._api.procedures import Procedure, outcome_of
 from .._save.values import note_origin
 from .._tensors.info import TensorInfo
 from .._tensors.memory import memory_of
@@ -23,7 +23,7 @@ class Snapshot:
         self._framework = ""
         self._arrays: dict[TensorInfo, Any] = {}
 
-    def take(self, origin: InMemory, framework: str) -> Plan[Any]:
+    def take(self, origin: InMemory, framework: str) -> Procedure[Any]:
         """Copy the values. What is returned holds them until the next `take`."""
         values = origin.values
         infos = [item.info for item in values.items]

@@ -18,8 +18,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import MismatchError, StreamBlobError, TensorInfo, sync
+from .dry_run import stand_in_for
 from .for_transformers import is_supported
-from .rehearsal import stand_in_for
 from .states import State, Versions
 
 

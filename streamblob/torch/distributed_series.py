@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from .. import Report, Tuning, Weights, sync
 from .._api.jobs import Job
-from .._api.plans import Plan, blocking_plan, follow_blocking
+from .._api.procedures import Procedure, blocking_procedure, carry_out_blocking
 from .._api.save_queue import SaveQueue
 from .._series.base import DAMAGE, SeriesBase, described
 from .._series.nans import nan_values
@@ -84,14 +84,14 @@ class Series(SeriesBase):
         )
         self._writer(self._root)
 
-    steps = blocking_plan(SeriesBase._steps)
-    path = blocking_plan(SeriesBase._path)
-    metrics = blocking_plan(SeriesBase._metrics)
+    steps = blocking_procedure(SeriesBase._steps)
+    path = blocking_procedure(SeriesBase._path)
+    metrics = blocking_procedure(SeriesBase._metrics)
 
     def _raise_failure(self) -> None:
         """Not in a call that one rank may make alone: the others would not know."""
 
-    def _agreed_record(self) -> Plan[Record]:
+    def _agreed_record(self) -> Procedure[Record]:
         yield from ()
         return self._ranks.first("load", self._folder().read)
 
@@ -101,7 +101,7 @@ class Series(SeriesBase):
             yield
         except Exception:
             # One rank may have heard of a failed save before the others. They must not raise it again.
-            follow_blocking(self._pending.wait())
+            carry_out_blocking(self._pending.wait())
             self._pending.forget_failures()
             raise
 
@@ -114,7 +114,7 @@ class Series(SeriesBase):
 
         def take() -> None:
             new = described(step, metrics)
-            snapshot = follow_blocking(self._room_for(new.step, asks_storage=self._ranks.is_first))
+            snapshot = carry_out_blocking(self._room_for(new.step, asks_storage=self._ranks.is_first))
             taken.append((new, snapshot, copied(state, snapshot)))
 
         with self._one_save():
@@ -146,12 +146,12 @@ class Series(SeriesBase):
     def wait(self) -> None:
         """Return once every save is committed, or raise the error of one that failed."""
         with self._failing_together():
-            self._ranks.each("wait", lambda: follow_blocking(self._wait()))
+            self._ranks.each("wait", lambda: carry_out_blocking(self._wait()))
 
     def delete(self, step: int) -> None:
         """Remove a committed step."""
         self.wait()
-        self._ranks.first(f"delete step {step}", lambda: follow_blocking(self._delete(step)))
+        self._ranks.first(f"delete step {step}", lambda: carry_out_blocking(self._delete(step)))
 
     def load_into(
         self,
@@ -166,7 +166,7 @@ class Series(SeriesBase):
         The report's `step` says which it was, and its counts of bytes are not filled in.
         """
 
-        def attempt(found: Step, _: Record) -> Plan[Report]:
+        def attempt(found: Step, _: Record) -> Procedure[Report]:
             yield from ()
             opening: dict[str, Any] = {"verify": verify, "storage_options": self._storage_options}
 
@@ -183,20 +183,20 @@ class Series(SeriesBase):
             return Report(verified=verify != "off", step=found.step)
 
         self.wait()
-        return follow_blocking(self._resume(step, attempt))
+        return carry_out_blocking(self._resume(step, attempt))
 
     def load(self, step: int | None = None, **options: Any) -> Weights:
         """Whole tensors on every rank, all from one step, with the options of `streamblob.load`."""
 
-        def attempt(found: Step, _: Record) -> Plan[Weights]:
+        def attempt(found: Step, _: Record) -> Procedure[Weights]:
             yield from ()
             loaded: list[Weights] = []
-            plan = self._load_step(found, {"framework": "torch", **options})
-            self._ranks.each(f"load step {found.step}", lambda: loaded.append(follow_blocking(plan)))
+            procedure = self._load_step(found, {"framework": "torch", **options})
+            self._ranks.each(f"load step {found.step}", lambda: loaded.append(carry_out_blocking(procedure)))
             return loaded.pop()
 
         self.wait()
-        return follow_blocking(self._resume(step, attempt))
+        return carry_out_blocking(self._resume(step, attempt))
 
     def __enter__(self) -> Self:
         return self
@@ -205,4 +205,4 @@ class Series(SeriesBase):
         # After an error, the other ranks may be anywhere.
         if error is None and self._owner.is_here:
             self.wait()
-        follow_blocking(self._close(error))
+        carry_out_blocking(self._close(error))

@@ -19,8 +19,8 @@ from ..errors import MissingVariantError, some_of
 from . import for_transformers
 from .configs import HUB_ONLY_OPTIONS, public_name
 from .for_transformers import Loaded, parse_config
-from .handover import folder_of, read_required
 from .request import Request
+from .stub_folder import folder_of, read_required
 
 _CONFIG, _PIPELINE_CONFIG = "config.json", "model_index.json"
 _FOR_COMPONENTS = ("low_cpu_mem_usage", "max_memory", "offload_folder")
@@ -191,7 +191,7 @@ def _note_unchecked(built: Any, known: list[Any], request: Request) -> None:
     ]
     if others and request.verify == "require":
         raise UnverifiedError(f"diffusers loaded {some_of(others)} itself, unchecked; load and pass them")
-    request.tally.add(Report(verified=not others, unverified=tuple(others)))
+    request.joint_report.add(Report(verified=not others, unverified=tuple(others)))
 
 
 def _parameters_of(values: list[Any]) -> set[torch.nn.Parameter]:

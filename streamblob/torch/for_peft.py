@@ -13,8 +13,8 @@ from ..errors import some_of
 from . import for_transformers
 from .configs import HUB_ONLY_OPTIONS
 from .for_transformers import ADAPTER_CONFIG, parse_config
-from .handover import folder_of, read_required
 from .request import Request
+from .stub_folder import folder_of, read_required
 
 # An Auto class gives its other options to the base model.
 _FOR_ADAPTER = (

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 
 from .. import DeviceError, FormatError, Report, TensorInfo, Tuning, sync
-from .arrivals import Arrivals, Arriving, MappedArrivals, in_asking_order
 from .configs import Home, as_our_source, home_of, is_on_hub, read_config, read_generation_config
-from .handover import overridden, texts_in
+from .lazy_state import LazyState, LazyTensor, MappedState, in_asking_order
 from .request import Request
+from .stub_folder import overridden, texts_in
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -134,8 +134,8 @@ def _base_model(
     tensors = request.tensors_in(checkpoint)
     with ExitStack() as stack:
         # Reading starts here, and goes on while the model is built.
-        arrivals = _arrivals(checkpoint, tensors, request, options, stack)
-        state: dict[str, Any] = {key: Arriving(info, arrivals) for key, info in tensors.items()}
+        lazy_state = _lazy_state(checkpoint, tensors, request, options, stack)
+        state: dict[str, Any] = {key: LazyTensor(info, lazy_state) for key, info in tensors.items()}
         home = stack.enter_context(home_of(checkpoint, request.source, request.storage_options))
         config, unused = read_config(model_class, home, options)
         state |= _extra_tensors(config, checkpoint, request)
@@ -143,11 +143,13 @@ def _base_model(
             with _torchao_told(config, checkpoint.metadata):
                 built, info = _build(model_class, config, state, request.dtype, unused, options)
         finally:
-            arrivals.raise_if_failed()
+            lazy_state.raise_if_failed()
         if home and built.can_generate() and not options.get("generation_config"):
             built.generation_config = read_generation_config(home, options)
-        request.tally.add(arrivals.finish() or _report_so_far(checkpoint, request, arrivals.nbytes))
-    request.tally.note_used(checkpoint.files)
+        request.joint_report.add(
+            lazy_state.finish() or _report_so_far(checkpoint, request, lazy_state.nbytes)
+        )
+    request.joint_report.note_used(checkpoint.files)
     request.judge(built, checkpoint.files, info, bool(options.get("ignore_mismatched_sizes")))
     built.name_or_path = built.config.name_or_path = _name_of(home)
     return built, info
@@ -157,22 +159,22 @@ def _name_of(home: Home | None) -> str:
     return home.path if home and not home.is_temporary else ""
 
 
-def _arrivals(
+def _lazy_state(
     checkpoint: sync.Checkpoint,
     tensors: Mapping[str, TensorInfo],
     request: Request,
     options: Mapping[str, Any],
     stack: ExitStack,
-) -> Arrivals | MappedArrivals:
-    reading, progress = request.reading, request.tally.next_progress()
+) -> LazyState | MappedState:
+    reading, progress = request.reading, request.joint_report.next_progress()
     names = [tensors[key].name for key in in_asking_order(tensors)]
     if request.mapped:
         load = partial(checkpoint.load, select=names, mapped=True, **reading)
-        return stack.enter_context(MappedArrivals(load, progress))
+        return stack.enter_context(MappedState(load, progress))
     if request.tuning is None and not _may_shrink(tensors, request.dtype, options):
         reading["tuning"] = _WHILE_BUILDING
     stream = checkpoint.stream(select=names, progress=progress, **reading)
-    return Arrivals(
+    return LazyState(
         stack.enter_context(stream),
         len(names),
         lambda name: checkpoint.load(select=[name], **reading)[name],

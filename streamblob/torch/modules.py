@@ -15,11 +15,11 @@ from torch.utils._pytree import tree_leaves
 from .. import MismatchError, Report, StreamBlobError, Tuning, sync
 from ..errors import some_of
 from .conversions import as_the_model_has_it
-from .rehearsal import Rehearsal
+from .dry_run import DryRun
+from .joint_report import JointReport
 from .sharing import in_step, shared
 from .slots import Slot, install, memory_for, slots_of, tie_of
 from .states import LoadedState, State, StoredState
-from .tally import Tally
 
 _CASTABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _SHOWN = 8
@@ -62,12 +62,12 @@ def load_module(
         raise TypeError(f"load_module takes a module and then a source, not a {type(module).__name__} first")
     prefix = prefix.removesuffix(".") + "." if prefix else ""
     place = None if device is None else torch.device(device)
-    tally, options = Tally(progress), {"verify": verify, "tuning": tuning}
+    joint_report, options = JointReport(progress), {"verify": verify, "tuning": tuning}
     with ExitStack() as stack:
         peers = stack.enter_context(in_step(group, place))
         saved: State
         if isinstance(source, Mapping):
-            saved = LoadedState(source, prefix, options, tally)
+            saved = LoadedState(source, prefix, options, joint_report)
         else:
             opened = sync.open(
                 source,
@@ -77,29 +77,34 @@ def load_module(
                 cache=cache,
                 rebuild=True,
             )
-            saved = StoredState(stack.enter_context(shared(peers, opened)), prefix, options, tally)
-        return _fill(module, as_the_model_has_it(saved, module), strict, prefix, place, tally)
+            saved = StoredState(stack.enter_context(shared(peers, opened)), prefix, options, joint_report)
+        return _fill(module, as_the_model_has_it(saved, module), strict, prefix, place, joint_report)
 
 
 def _fill(
-    module: nn.Module, saved: State, strict: bool, prefix: str, place: torch.device | None, tally: Tally
+    module: nn.Module,
+    saved: State,
+    strict: bool,
+    prefix: str,
+    place: torch.device | None,
+    joint_report: JointReport,
 ) -> Report:
-    rehearsal = Rehearsal(saved.tensors, lambda name: saved.read([name])[name])
-    state, versions = saved.filled(rehearsal.stand_ins)
-    rehearsal.run(module, state, versions)
-    rehearsal.missing[:] = [name for name in rehearsal.missing if name not in saved.may_lack]
+    dry_run = DryRun(saved.tensors, lambda name: saved.read([name])[name])
+    state, versions = saved.filled(dry_run.stand_ins)
+    dry_run.run(module, state, versions)
+    dry_run.missing[:] = [name for name in dry_run.missing if name not in saved.may_lack]
     slots = list(slots_of(module))
-    filled = {tie_of(destination) for destination, _ in rehearsal.copies}
-    if problems := _problems(module, slots, filled, rehearsal, strict):
+    filled = {tie_of(destination) for destination, _ in dry_run.copies}
+    if problems := _problems(module, slots, filled, dry_run, strict):
         raise MismatchError(
             f"{type(module).__name__} does not fit {saved.name}, so nothing was"
-            f" written: {'; '.join(problems)}{_advice(rehearsal, state, prefix)}"
+            f" written: {'; '.join(problems)}{_advice(dry_run, state, prefix)}"
         )
 
-    direct = _direct_copies(rehearsal, slots)
-    skipped = set(rehearsal.unexpected)
+    direct = _direct_copies(dry_run, slots)
+    skipped = set(dry_run.unexpected)
     used = tree_leaves([value for key, value in state.items() if key not in skipped])
-    needed = {*map(rehearsal.name_of, used), *rehearsal.computed_with}
+    needed = {*map(dry_run.name_of, used), *dry_run.computed_with}
     indirect = [name for name in saved.tensors if name in needed and name not in direct]
     values = saved.read(indirect)
 
@@ -118,39 +123,39 @@ def _fill(
     install(slots, memories)
     # The real run. Copying a tensor onto itself costs nothing, so it does only what is left: hooks,
     # extra state and computed values.
-    state, _ = saved.filled({**rehearsal.stand_ins, **values, **targets})
+    state, _ = saved.filled({**dry_run.stand_ins, **values, **targets})
     state._metadata = versions  # type: ignore[attr-defined]
     result = nn.Module.load_state_dict(module, state, strict=False)
     tied = {slot.name for slot in slots if tie_of(slot.tensor) in filled}
     lacking = [name for name in result.missing_keys if name not in saved.may_lack]
     absent = [*lacking, *(slot.name for slot in slots if slot.tensor.is_meta)]
-    return tally.report(
+    return joint_report.report(
         missing=[name for name in absent if name not in tied], unexpected=result.unexpected_keys
     )
 
 
-def _direct_copies(rehearsal: Rehearsal, slots: list[Slot]) -> dict[str, Tensor]:
+def _direct_copies(dry_run: DryRun, slots: list[Slot]) -> dict[str, Tensor]:
     """The tensors that can be read straight into their one destination."""
     own = {id(slot.tensor) for slot in slots}
-    uses = Counter(name for name, _ in {(name, tie_of(tensor)) for tensor, name in rehearsal.copies})
+    uses = Counter(name for name, _ in {(name, tie_of(tensor)) for tensor, name in dry_run.copies})
     return {
         name: tensor
-        for tensor, name in rehearsal.copies
+        for tensor, name in dry_run.copies
         if name is not None
         and uses[name] == 1
-        and name not in rehearsal.computed_with
+        and name not in dry_run.computed_with
         and id(tensor) in own
         and tensor.device.type in ("cpu", "cuda", "meta")
-        and (tensor.is_floating_point() or tensor.dtype == rehearsal.stand_ins[name].dtype)
+        and (tensor.is_floating_point() or tensor.dtype == dry_run.stand_ins[name].dtype)
     }
 
 
 def _problems(
-    module: nn.Module, slots: list[Slot], filled: set[Hashable], rehearsal: Rehearsal, strict: bool
+    module: nn.Module, slots: list[Slot], filled: set[Hashable], dry_run: DryRun, strict: bool
 ) -> list[str]:
-    problems = [error.strip().rstrip(".") for error in rehearsal.errors]
-    for tensor, name in rehearsal.copies:
-        if name is not None and not _may_cast(stored := rehearsal.stand_ins[name].dtype, tensor.dtype):
+    problems = [error.strip().rstrip(".") for error in dry_run.errors]
+    for tensor, name in dry_run.copies:
+        if name is not None and not _may_cast(stored := dry_run.stand_ins[name].dtype, tensor.dtype):
             problems.append(f"{name!r} is {tensor.dtype} and the checkpoint's is {stored}")
     if len(problems) > _SHOWN:
         problems[_SHOWN:] = [f"{len(problems) - _SHOWN} more do not fit"]
@@ -158,19 +163,19 @@ def _problems(
         return problems
 
     tied = {slot.name for slot in slots if tie_of(slot.tensor) in filled}
-    rehearsal.missing[:] = [name for name in rehearsal.missing if name not in tied]
-    accounted_for = tied.union(rehearsal.missing)
-    if rehearsal.missing or rehearsal.unexpected:
-        rehearsal.let_hooks_excuse(module)
+    dry_run.missing[:] = [name for name in dry_run.missing if name not in tied]
+    accounted_for = tied.union(dry_run.missing)
+    if dry_run.missing or dry_run.unexpected:
+        dry_run.let_hooks_excuse(module)
     if unsaved := [slot.name for slot in slots if slot.tensor.is_meta and slot.name not in accounted_for]:
         problems.append(
             f"on the meta device and in no state dict: {some_of(unsaved)} (give these their values first,"
             " or pass strict=False and do it afterwards)"
         )
-    if rehearsal.unexpected:
-        problems.insert(0, f"unexpected in the checkpoint: {some_of(rehearsal.unexpected)}")
-    if rehearsal.missing:
-        problems.insert(0, f"missing from the checkpoint: {some_of(rehearsal.missing)}")
+    if dry_run.unexpected:
+        problems.insert(0, f"unexpected in the checkpoint: {some_of(dry_run.unexpected)}")
+    if dry_run.missing:
+        problems.insert(0, f"missing from the checkpoint: {some_of(dry_run.missing)}")
     return problems
 
 
@@ -180,13 +185,13 @@ def _may_cast(stored: torch.dtype, wanted: torch.dtype) -> bool:
     return stored == wanted or integers or {stored, wanted} <= _CASTABLE
 
 
-def _advice(rehearsal: Rehearsal, state: Mapping[str, Any], prefix: str) -> str:
+def _advice(dry_run: DryRun, state: Mapping[str, Any], prefix: str) -> str:
     """The cure, where the names differ only in how they begin."""
-    if not rehearsal.missing:
+    if not dry_run.missing:
         return ""
     if prefix and not state:
         return f". No name in it begins with {prefix!r}"
-    wanted = rehearsal.missing[0]
+    wanted = dry_run.missing[0]
     for key in state:
         if key.endswith(f".{wanted}"):
             return f". It has {key!r}: pass prefix={prefix + key.removesuffix(wanted)!r}"

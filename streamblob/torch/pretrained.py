@@ -11,9 +11,9 @@ import torch
 from .. import Tuning
 from . import for_diffusers, for_peft, for_transformers
 from .configs import as_our_source
+from .joint_report import JointReport
 from .request import Request
 from .sharing import in_step
-from .tally import Tally
 
 
 def from_pretrained(
@@ -78,7 +78,7 @@ def from_pretrained(
             mapped=mapped,
             variant=options.pop("variant", None),
             peers=peers,
-            tally=Tally(progress),
+            joint_report=JointReport(progress),
         )
         info: dict[str, Any] = {}
         if for_diffusers.is_pipeline(model_class):
@@ -89,5 +89,5 @@ def from_pretrained(
             model = for_peft.model(model_class, request, options)
         else:
             model, info = for_transformers.model(model_class, request, options)
-    model.streamblob_report = request.tally.report()
+    model.streamblob_report = request.joint_report.report()
     return (model, info) if options.get("output_loading_info") else model

@@ -13,8 +13,8 @@ import torch
 
 from .. import MismatchError, Report, TensorInfo, Tuning, sync
 from ..errors import some_of
+from .joint_report import JointReport
 from .sharing import Peers, load_together, shared
-from .tally import Tally
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Request:
     mapped: bool
     variant: str | None
     peers: Peers | None
-    tally: Tally
+    joint_report: JointReport
 
     def open(
         self, owner: Literal["diffusers", "peft"] | None = None
@@ -79,12 +79,12 @@ class Request:
 
     def load(self, checkpoint: sync.Checkpoint, dtype: torch.dtype | None = None) -> dict[str, Any]:
         names = {key: info.name for key, info in self.tensors_in(checkpoint).items()}
-        progress = self.tally.next_progress()
+        progress = self.joint_report.next_progress()
         weights = load_together(
             checkpoint, select=names, dtype=dtype, mapped=self.mapped, progress=progress, **self.reading
         )
-        self.tally.add(weights.report)
-        self.tally.note_used(checkpoint.files)
+        self.joint_report.add(weights.report)
+        self.joint_report.note_used(checkpoint.files)
         return dict(weights)
 
     def judge(self, model: Any, files: tuple[str, ...], info: Mapping[str, Any], any_shape: bool) -> None:
@@ -107,7 +107,7 @@ class Request:
                 f"{type(model).__name__} does not fit {some_of(files, 1)}: {'; '.join(problems)}"
             )
         unexpected = tuple(sorted(info["unexpected_keys"]))
-        self.tally.add(Report(verified=True, missing=tuple(missing), unexpected=unexpected))
+        self.joint_report.add(Report(verified=True, missing=tuple(missing), unexpected=unexpected))
 
     def _advice(self, missing: list[str], info: Mapping[str, Any]) -> str:
         for key in sorted(info["unexpected_keys"]):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._api.in_memory import InMemory
-from .._api.plans import follow_blocking
+from .._api.procedures import carry_out_blocking
 from .._series.snapshot import Snapshot
 from .._tensors.dtensor import is_dtensor
 from .._tensors.dtypes import ELEMENT_SIZES
@@ -26,7 +26,7 @@ def copied(state: Any, snapshot: Snapshot) -> Any:
 
     map_leaves(state, note)
     origin = InMemory({name: _local(tensor) for name, tensor in found.items()}, "off")
-    on_host = follow_blocking(snapshot.take(origin, "torch"))
+    on_host = carry_out_blocking(snapshot.take(origin, "torch"))
     return copy.deepcopy(state, {id(tensor): _like(tensor, on_host[name]) for name, tensor in found.items()})
 
 

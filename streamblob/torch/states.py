@@ -13,9 +13,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from .. import Report, TensorInfo, Weights, sync
 from ..errors import some_of
-from .rehearsal import stand_in_for
+from .dry_run import stand_in_for
+from .joint_report import JointReport
 from .sharing import load_together
-from .tally import Tally
 
 Versions = dict[str, Any]
 
@@ -45,12 +45,12 @@ class State(ABC):
 
 class StoredState(State):
     def __init__(
-        self, checkpoint: sync.Checkpoint, prefix: str, options: dict[str, Any], tally: Tally
+        self, checkpoint: sync.Checkpoint, prefix: str, options: dict[str, Any], joint_report: JointReport
     ) -> None:
         self.name = some_of(checkpoint.files, 1)
         self.tensors = checkpoint.tensors
         self.is_pretrained = not prefix and checkpoint.metadata.get("format") == "pt"
-        self._checkpoint, self._prefix, self._options, self._tally = checkpoint, prefix, options, tally
+        self._checkpoint, self._prefix, self._options, self._reports = checkpoint, prefix, options, joint_report
         self._outline = checkpoint.load(select=[], framework="torch", **options)
         self._settle_parts()
 
@@ -70,16 +70,16 @@ class StoredState(State):
         return _state_dict_in(self._outline.tree(), self._prefix, lambda leaf: leaf)
 
     def read(self, names: list[str]) -> dict[str, Tensor]:
-        progress = self._tally.next_progress() if names else None
+        progress = self._reports.next_progress() if names else None
         weights = load_together(
             self._checkpoint, select=names, framework="torch", progress=progress, **self._options
         )
-        self._tally.add(weights.report)
+        self._reports.add(weights.report)
         return weights
 
     def read_into(self, targets: dict[str, Tensor]) -> None:
-        progress = self._tally.next_progress()
-        self._tally.add(
+        progress = self._reports.next_progress()
+        self._reports.add(
             self._checkpoint.load_into(targets, select=list(targets), progress=progress, **self._options)
         )
 
@@ -89,8 +89,10 @@ class LoadedState(State):
 
     name = "the tensors given"
 
-    def __init__(self, values: Mapping[str, Any], prefix: str, options: dict[str, Any], tally: Tally) -> None:
-        self._prefix, self._options, self._tally = prefix, options, tally
+    def __init__(
+        self, values: Mapping[str, Any], prefix: str, options: dict[str, Any], joint_report: JointReport
+    ) -> None:
+        self._prefix, self._options, self._reports = prefix, options, joint_report
         self._tree = values.tree() if isinstance(values, Weights) else values
         self._report = values.report if isinstance(values, Weights) else Report(verified=False)
         self.is_pretrained = (
@@ -131,8 +133,8 @@ class LoadedState(State):
 
     def read_into(self, targets: dict[str, Tensor]) -> None:
         source = Weights(((name, self._arrays[name]) for name in targets), self._report, {})
-        self._tally.add(
-            sync.load_into(source, targets, progress=self._tally.next_progress(), **self._options)
+        self._reports.add(
+            sync.load_into(source, targets, progress=self._reports.next_progress(), **self._options)
         )
 
 

@@ -10,7 +10,7 @@ import transformers as hf
 
 import streamblob as sb
 from streamblob._api.streaming import BlockingStream
-from streamblob.torch import arrivals, from_pretrained, load_module
+from streamblob.torch import from_pretrained, lazy_state, load_module
 from tests.sources.web_server import WebServer
 from tests.support import TINY, assert_same, flip_bit, offset_of
 
@@ -226,7 +226,7 @@ def test_damage_is_a_checksum_error_and_leaves_no_thread(folder, name):
 
 
 def test_the_model_takes_over_the_tensors_that_were_read(folder, monkeypatch):
-    take, addresses, alive, most_alive = arrivals.Arrivals.take, set(), weakref.WeakSet(), []
+    take, addresses, alive, most_alive = lazy_state.LazyState.take, set(), weakref.WeakSet(), []
 
     def noted(self, name):
         tensor = take(self, name)
@@ -235,7 +235,7 @@ def test_the_model_takes_over_the_tensors_that_were_read(folder, monkeypatch):
         most_alive.append(len(alive))
         return tensor
 
-    monkeypatch.setattr(arrivals.Arrivals, "take", noted)
+    monkeypatch.setattr(lazy_state.LazyState, "take", noted)
     model = from_pretrained(hf.LlamaForCausalLM, folder)
     assert {p.data_ptr() for p in model.parameters()} == addresses
     alive.clear(), most_alive.clear()

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import streamblob as sb
-from streamblob._formats.pytorch import pickles
+from streamblob._formats.pytorch import pickle_reader
 from streamblob._formats.sblob.records import Head, Kind, Preamble
 from tests.formats.test_executorch import ptd
 from tests.formats.test_pickles import archive, tensor
@@ -169,7 +169,7 @@ def test_a_pickle_that_only_its_reader_would_refuse_is_not_saved(tmp_path, monke
     monkeypatch.setattr("streamblob._formats.pytorch.writer._SHORT_PICKLE", 0)
     sb.sync.save(tmp_path / "a.pt", {"w": W, "tied": W, "counts": dict.fromkeys(range(100))})
     with monkeypatch.context() as patched:
-        patched.setattr(pickles.read, "__defaults__", (0, 100))
+        patched.setattr(pickle_reader.read, "__defaults__", (0, 100))
         with pytest.raises(sb.FormatError, match="100 instructions"):
             sb.sync.save(tmp_path / "a.pt", {str(number): W for number in range(10)})
     # Keys count there, and not in a tree.

@@ -10,9 +10,9 @@ from ..._tensors.info import MAX_RANK, Shape
 from ..._tensors.planner_names import Path
 from ..._tensors.tree import MAX_NESTING, MAX_VALUES
 from ..base import MAX_HEADER_BYTES, Input
-from ..pytorch import pickles
+from ..pytorch import pickle_reader
 from ..pytorch.counting import Incomplete
-from ..pytorch.pickles import Call, Global, Pairs
+from ..pytorch.pickle_reader import Call, Global, Pairs
 from ..pytorch.views import is_size
 from .items import SUFFIX
 
@@ -51,7 +51,7 @@ def parse(source: Input) -> Manifest:
     if source.size > MAX_HEADER_BYTES:
         raise ValueError(f"{source.size} bytes are over the limit of {MAX_HEADER_BYTES}")
     try:
-        fields = _fields(pickles.read(source.read(0, source.size)).root, "Metadata")
+        fields = _fields(pickle_reader.read(source.read(0, source.size)).root, "Metadata")
     except Incomplete as error:
         source.need(error.needed)
         raise

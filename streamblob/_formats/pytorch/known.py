@@ -13,7 +13,7 @@ from ..._tensors.dtypes import CASTABLE, ELEMENT_SIZES, numpy_dtype
 from ..._tensors.tree import Placeholder
 from .. import npy
 from ..recoding import recoded
-from .pickles import Call, Global, Persistent
+from .pickle_reader import Call, Global, Persistent
 from .views import Unreadable, View, Views, class_name, is_size
 
 UNKNOWN: Any = object()

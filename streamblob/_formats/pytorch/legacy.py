@@ -7,7 +7,7 @@ import re
 
 from ..._manifest import Extent, Manifest, Storage
 from ..base import Input
-from . import pickles
+from . import pickle_reader
 from .counting import Incomplete, Tally
 from .values import manifest_of, unfolded
 from .views import Views, class_name
@@ -33,15 +33,15 @@ class Pickles:
         self._read_ahead = read_ahead
         self._data = b""
 
-    def next(self) -> pickles.Graph:
+    def next(self) -> pickle_reader.Graph:
         at = self.end - self._start
-        tally = Tally(at, pickles.MAX_INSTRUCTIONS)
+        tally = Tally(at, pickle_reader.MAX_INSTRUCTIONS)
         while True:
             try:
                 # Counting finds out much sooner than reading that more is needed.
                 if len(self._data) - at > _LONG_PICKLE:
                     tally.require_within(self._data)
-                graph = pickles.read(self._data, at)
+                graph = pickle_reader.read(self._data, at)
             except Incomplete as incomplete:
                 self._source.need(self._start + incomplete.needed)
                 wanted = max(incomplete.needed + self._read_ahead, 4 * len(self._data))

@@ -13,7 +13,7 @@ import numpy as np
 from ..._tensors import standard_types, torch_layouts
 from ..._tensors.tree import NUMPY_ARRAY, Placeholder
 from .. import npy
-from .pickles import Call, Pairs
+from .pickle_reader import Call, Pairs
 from .views import Elements, View, Views
 
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")

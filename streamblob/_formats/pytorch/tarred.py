@@ -10,7 +10,7 @@ from ..._manifest import Manifest, Storage
 from ..._tensors.dtypes import ELEMENT_SIZES
 from ..base import MAX_TENSORS, Input
 from .legacy import Pickles
-from .pickles import Persistent
+from .pickle_reader import Persistent
 from .values import manifest_of, unfolded
 from .views import Elements, View, Views, class_name, element_type, is_label, is_size
 

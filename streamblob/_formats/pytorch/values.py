@@ -25,7 +25,7 @@ from ..._tensors.tree import (
 from ..base import MAX_TENSORS
 from . import rebuilding
 from .known import FROM_TYPE, PARAMETERS, UNKNOWN, Known, named
-from .pickles import Call, Global, Members, Pairs, Persistent
+from .pickle_reader import Call, Global, Members, Pairs, Persistent
 from .views import Unreadable, View, Views, class_name
 
 # Stands for a value that is elsewhere in the tree.

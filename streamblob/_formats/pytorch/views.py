@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..._manifest import Entry, Fixes, Storage, Tile
 from ..._tensors.dtypes import ELEMENT_SIZES
 from ..._tensors.info import MAX_RANK, Shape, TensorInfo, dense_strides, dim_order_of, same_strides
-from .pickles import Global, Pairs, Persistent
+from .pickle_reader import Global, Pairs, Persistent
 
 STORAGE_DTYPES = {
     "Untyped": "uint8",

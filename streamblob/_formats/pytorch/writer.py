@@ -18,7 +18,7 @@ from ...errors import FormatError
 from .. import note
 from ..base import Writer, refuse_beyond_tensors
 from ..ziparchive import CENTRAL_HEADER, END_MAGIC, LOCAL_HEADER, MAGIC, OVERFLOW, STORED, Member
-from . import pickles, pickling
+from . import pickle_reader, pickle_writer
 from .values import unfolded
 from .views import Views
 from .zipped import ALIGNMENT, NOTE, PICKLE, TORCH_FLAGS
@@ -38,7 +38,7 @@ def _pickle_of(contents: Contents) -> bytes:
     flat = {name: Ref(name) for name in tensors}
     if contents.tree is not DROP and tensor_names(contents.tree).keys() != flat.keys():
         raise FormatError("nested values cannot be spread over several PyTorch files; .sblob shards can")
-    return pickling.dumps(flat if contents.tree is DROP else contents.tree, tensors)
+    return pickle_writer.dumps(flat if contents.tree is DROP else contents.tree, tensors)
 
 
 def _require_loadable(pickle: bytes) -> None:
@@ -46,7 +46,7 @@ def _require_loadable(pickle: bytes) -> None:
     if len(pickle) > _SHORT_PICKLE:
         views = Views(lambda _, count, element_size: Storage(count * element_size))
         try:
-            unfolded(pickles.read(pickle).root, views, len(pickle), rebuild=False)
+            unfolded(pickle_reader.read(pickle).root, views, len(pickle), rebuild=False)
         except ValueError as error:
             raise FormatError(f"this PyTorch file could not be loaded again: {error}") from error
 

@@ -10,7 +10,7 @@ from ...errors import some_of
 from .. import note
 from ..base import Input
 from ..ziparchive import LOCAL_HEADER, OVERFLOW, STORED, Archive, Member
-from . import pickles, torchscript
+from . import pickle_reader, torchscript
 from .values import manifest_of, unfolded
 from .views import Views
 
@@ -53,7 +53,9 @@ def parse(source: Input, start: int) -> Manifest:
     def values_in(stem: str) -> Any:
         data = archive.read(members[f"{top}{stem}.pkl"])
         # Deflate must not buy a small file more work than a plain one of some size could ask for.
-        graph = pickles.read(data, limit=min(pickles.MAX_INSTRUCTIONS, 1_000_000 + 8 * source.size))
+        graph = pickle_reader.read(
+            data, limit=min(pickle_reader.MAX_INSTRUCTIONS, 1_000_000 + 8 * source.size)
+        )
         views = Views(partial(find, stem), big_endian=byte_order == b"big")
         return unfolded(graph.root, views, min(len(data), 8 * source.size), source.rebuild)
 

@@ -19,7 +19,7 @@ from .._tensors.tree import DROP
 from .._workers import in_worker
 from ..errors import FormatError
 from .destination import Destination, Write
-from .reshaping import Reshaped
+from .name_rules import Chosen
 from .values import tied_items
 
 
@@ -28,13 +28,13 @@ async def rewrite(
     destination: Destination,
     meter: Meter,
     *,
-    reshaped: Reshaped | None = None,
+    chosen: Chosen | None = None,
     dtype: Cast = None,
     metadata: Mapping[str, Any] | None = None,
     dry_run: bool = False,
 ) -> list[str]:
     """Stream a catalog's tensors into a destination; return the names of the files written."""
-    choice, tree = (reshaped.choice, reshaped.tree) if reshaped else (None, catalog.tree)
+    choice, tree = (chosen.choice, chosen.tree) if chosen else (None, catalog.tree)
     wanted = await in_worker(wanted_from, catalog, choice)
     placement = Placement("cpu", BITS)
     tuning = destination.tuning

@@ -15,61 +15,61 @@ from .jobs import Job, described_as
 P = ParamSpec("P")
 T = TypeVar("T")
 
-Plan = Generator[Job[Any], Any, T]
+Procedure = Generator[Job[Any], Any, T]
 
 
-def outcome_of(job: Job[T]) -> Plan[T]:
+def outcome_of(job: Job[T]) -> Procedure[T]:
     outcome: T = yield job
     return outcome
 
 
-def off_the_loop(function: Callable[..., T], *args: Any) -> Plan[T]:
+def off_the_loop(function: Callable[..., T], *args: Any) -> Procedure[T]:
     return outcome_of(Job(lambda: in_worker(function, *args)))
 
 
-async def follow(plan: Plan[T]) -> T:
+async def carry_out(procedure: Procedure[T]) -> T:
     try:
-        job = next(plan)
+        job = next(procedure)
         while True:
             try:
                 outcome = await job.run()
             except BaseException as error:
-                job = plan.throw(error)
+                job = procedure.throw(error)
             else:
-                job = plan.send(outcome)
+                job = procedure.send(outcome)
     except StopIteration as end:
         result: T = end.value
         return result
 
 
-def follow_blocking(plan: Plan[T]) -> T:
+def carry_out_blocking(procedure: Procedure[T]) -> T:
     try:
-        job = next(plan)
+        job = next(procedure)
         while True:
             try:
                 outcome = job.run_blocking()
             except BaseException as error:
-                job = plan.throw(error)
+                job = procedure.throw(error)
             else:
-                job = plan.send(outcome)
+                job = procedure.send(outcome)
     except StopIteration as end:
         result: T = end.value
         return result
 
 
-def awaited_plan(define: Callable[P, Plan[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+def awaited_procedure(define: Callable[P, Procedure[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
     async def twin(*args: P.args, **options: P.kwargs) -> T:
-        return await follow(define(*args, **options))
+        return await carry_out(define(*args, **options))
 
     return described_as(twin, define, _result_type(define))
 
 
-def blocking_plan(define: Callable[P, Plan[T]]) -> Callable[P, T]:
+def blocking_procedure(define: Callable[P, Procedure[T]]) -> Callable[P, T]:
     def twin(*args: P.args, **options: P.kwargs) -> T:
-        return follow_blocking(define(*args, **options))
+        return carry_out_blocking(define(*args, **options))
 
     return described_as(twin, define, _result_type(define))
 
 
 def _result_type(define: Callable[..., Any]) -> str:
-    return str(inspect.signature(define).return_annotation).removeprefix("Plan[").removesuffix("]")
+    return str(inspect.signature(define).return_annotation).removeprefix("Procedure[").removesuffix("]")

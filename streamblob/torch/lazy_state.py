@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 
 from .. import Report, TensorBlob, TensorInfo, Weights
-from .tally import Progress
+from .joint_report import Progress
 
 _NUMBER = re.compile(r"\d+")
 _ASKING_THREADS = 4
@@ -23,7 +23,7 @@ def in_asking_order(tensors: Mapping[str, TensorInfo]) -> list[str]:
     return sorted(tensors, key=lambda name: _NUMBER.sub(lambda number: number[0].zfill(20), name).split("."))
 
 
-class Arrivals:
+class LazyState:
     """Hands each tensor of a stream over and forgets it, so that one that is cast or fused is freed.
 
     A tensor that is passed over may be one that the model has no use for, such as a decoder's when only
@@ -93,7 +93,7 @@ class Arrivals:
         return blob
 
 
-class MappedArrivals:
+class MappedState:
     """Views of files, which are checked on another thread while the model is built, and come all at once."""
 
     nbytes = 0
@@ -129,14 +129,14 @@ class MappedArrivals:
         return self._weights.result().report
 
 
-class Arriving:
+class LazyTensor:
     """One value of that state dict. transformers fetches it by indexing, as it does a safetensors slice."""
 
-    def __init__(self, info: TensorInfo, arrivals: Arrivals | MappedArrivals) -> None:
+    def __init__(self, info: TensorInfo, lazy_state: LazyState | MappedState) -> None:
         self.shape = torch.Size(info.shape)
         self.dtype: torch.dtype = getattr(torch, info.dtype)
         self._name = info.name
-        self._arrivals = arrivals
+        self._state = lazy_state
 
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point
@@ -145,4 +145,4 @@ class Arriving:
         return list(self.shape)
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        return self._arrivals.take(self._name)[index]
+        return self._state.take(self._name)[index]

@@ -31,7 +31,7 @@ def stand_in_for(info: TensorInfo) -> Tensor:
     return torch.empty(info.shape, dtype=getattr(torch, info.dtype), device="meta")
 
 
-class Rehearsal(TorchFunctionMode):
+class DryRun(TorchFunctionMode):
     """Runs a module's loading code, and reads a tensor only if that code computes with it.
 
     Attributes:

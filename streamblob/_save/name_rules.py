@@ -19,21 +19,21 @@ Exclude = str | Iterable[str] | Callable[[str], bool] | None
 Rename = Mapping[str, str] | Callable[[str], str] | None
 
 
-class Reshaped(NamedTuple):
+class Chosen(NamedTuple):
     """The source's tensors by their new names, the tree to write, and what is left out, by its old names."""
 
     choice: dict[str, str | Part]
     tree: Any
     dropped: list[str]
 
-    def without(self, names: Iterable[str]) -> Reshaped:
+    def without(self, names: Iterable[str]) -> Chosen:
         """Less these tensors, and less all values that are not tensors."""
         choice, dropped = dict(self.choice), [*self.dropped, *_plain_names(self.tree)]
         dropped += [_name_of(choice.pop(name)) for name in names]
-        return Reshaped(choice, DROP, dropped)
+        return Chosen(choice, DROP, dropped)
 
 
-class Reshaping:
+class NameRules:
     """Applies `select`, `exclude`, `prefix` and `rename`, in that order."""
 
     def __init__(self, choice: Choice, exclude: Exclude, prefix: str, rename: Rename) -> None:
@@ -57,7 +57,7 @@ class Reshaping:
     def keeps(self, name: str) -> bool:
         return not self._is_excluded(name) and name.startswith(self._prefix)
 
-    def apply(self, catalog: Catalog) -> Reshaped:
+    def apply(self, catalog: Catalog) -> Chosen:
         keys = wanted_from(catalog, self._choice).keys
         if self._choice is not None and not keys:
             raise MismatchError(
@@ -76,11 +76,11 @@ class Reshaping:
         written = set(map(_name_of, choice.values()))
         dropped = [name for name in (*catalog.rows, *catalog.unreadable) if name not in written]
         if catalog.tree is DROP or self._choice is not None:
-            return Reshaped(choice, DROP, dropped + _plain_names(catalog.tree))
+            return Chosen(choice, DROP, dropped + _plain_names(catalog.tree))
         if not (self._prefix or self._patterns or self._excludes or self._rules or self._renames):
-            return Reshaped(choice, catalog.tree, dropped)
+            return Chosen(choice, catalog.tree, dropped)
         dropped += [name for name in _plain_names(catalog.tree) if not self.keeps(name)]
-        return Reshaped(choice, self._tree(catalog.tree, names), dropped)
+        return Chosen(choice, self._tree(catalog.tree, names), dropped)
 
     def _is_excluded(self, name: str) -> bool:
         """Itself, or anything that it lies in."""

@@ -13,7 +13,7 @@ from .. import Report
 Progress = Callable[[int, int], object]
 
 
-class Tally:
+class JointReport:
     def __init__(self, progress: Progress | None) -> None:
         self._progress = progress
         self._reports: list[Report] = []
