@@ -197,7 +197,11 @@ class SeriesBase:
         return weights
 
     def _resume(
-        self, wanted: int | None, attempt: Callable[[Step, Record], Procedure[T]], *, not_before: str | None = None
+        self,
+        wanted: int | None,
+        attempt: Callable[[Step, Record], Procedure[T]],
+        *,
+        not_before: str | None = None,
     ) -> Procedure[T]:
         """What `attempt` gives for the wanted step, or else for the newest that is not damaged.
 

@@ -163,7 +163,9 @@ class Following(SeriesBase):
         absent = set(filled.missing)
         return [*reports, replace(filled, updated=tuple(key for key in call.targets if key not in absent))]
 
-    def _step_after(self, serial: int | None, interval: float, timeout: float | None) -> Procedure[Step | None]:
+    def _step_after(
+        self, serial: int | None, interval: float, timeout: float | None
+    ) -> Procedure[Step | None]:
         """The first that was committed later than the save with this serial; without one, the newest."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while True:

@@ -13,7 +13,15 @@ from .._api import loading
 from .._api.bases import destination_for
 from .._api.in_memory import InMemory
 from .._api.jobs import Job
-from .._api.procedures import Procedure, awaited_procedure, blocking_procedure, carry_out, carry_out_blocking, off_the_loop, outcome_of
+from .._api.procedures import (
+    Procedure,
+    awaited_procedure,
+    blocking_procedure,
+    carry_out,
+    carry_out_blocking,
+    off_the_loop,
+    outcome_of,
+)
 from .._api.saving import save_to
 from .._api.sources import StorageOptions
 from .._api.verifying import verify
@@ -172,7 +180,9 @@ class _Series(following.Following):
         yield from self._wait()
         return (yield from self._resume(step, lambda found, _: self._load_step(found, options)))
 
-    def _load_into(self, targets: Mapping[Any, Any], step: int | None = None, **options: Any) -> Procedure[Report]:
+    def _load_into(
+        self, targets: Mapping[Any, Any], step: int | None = None, **options: Any
+    ) -> Procedure[Report]:
         """As `load`, into memory that exists already, with the options of `streamblob.load_into`."""
 
         def attempt(found: Step, _: Record) -> Procedure[Report]:

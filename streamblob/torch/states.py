@@ -50,7 +50,12 @@ class StoredState(State):
         self.name = some_of(checkpoint.files, 1)
         self.tensors = checkpoint.tensors
         self.is_pretrained = not prefix and checkpoint.metadata.get("format") == "pt"
-        self._checkpoint, self._prefix, self._options, self._reports = checkpoint, prefix, options, joint_report
+        self._checkpoint, self._prefix, self._options, self._reports = (
+            checkpoint,
+            prefix,
+            options,
+            joint_report,
+        )
         self._outline = checkpoint.load(select=[], framework="torch", **options)
         self._settle_parts()
 
