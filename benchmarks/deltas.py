@@ -105,7 +105,7 @@ def following(run):
         if mishap := mishaps.get(number % 9):
             try:
                 harmless += sb.sync.update(mishap, memory).already_applied
-            except sb.ChecksumError:
+            except (sb.ChecksumError, sb.FormatError):
                 harmless += 1
         sb.sync.update(due, memory)
     wrong = changed(memory, sb.sync.load(run.paths[0]))

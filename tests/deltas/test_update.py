@@ -231,7 +231,8 @@ def test_updates_in_a_row_with_damaged_repeated_and_out_of_order_deltas(count):
         mishap = number % 6
         if mishap == 1:
             (damaged := bytearray(files[number]))[chance.randrange(len(damaged))] ^= 1 << chance.randrange(8)
-            with pytest.raises(sb.ChecksumError):
+            # Bytes have no suffix, so without their magic number they are of no format.
+            with pytest.raises(sb.ChecksumError if damaged[:8] == files[0][:8] else sb.FormatError):
                 sb.sync.update(bytes(damaged), memory)
         elif mishap == 2:
             assert sb.sync.update(files[number - 1], memory).already_applied
