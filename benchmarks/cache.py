@@ -4,10 +4,11 @@ import multiprocessing
 import os
 import shutil
 
-from harness import MIB, arguments, interleaved, random_model, scratch, verdict
+from cases import MIB, arguments, random_model, scratch, verdict
 from server import serving
 
 import streamblob as sb
+from streamblob.bench.harness import interleaved
 
 MODEL_BYTES, RATE, PROCESSES = 512 * MIB, 200e6, 4
 # A load from the cache is over so soon that connecting would count for much.

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+from cases import MIB, arguments, scratch, verdict
 from engine import ours
-from harness import MIB, arguments, scratch, verdict
 from huggingface_hub import hf_hub_download
 from server import serving
 

@@ -10,10 +10,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from harness import arguments, interleaved, scratch, verdict
+from cases import arguments, scratch, verdict
 from server import serving
 
 import streamblob as sb
+from streamblob.bench.harness import interleaved
 
 MOST_BYTES = {1e-6: 2.0, 2e-5: 1.3}
 CHAIN = 10

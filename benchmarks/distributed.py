@@ -5,13 +5,14 @@ import os
 import warnings
 from functools import partial
 
-import harness
+import cases
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from streamblob.bench.harness import interleaved
 from streamblob.bench.machine import warm_memory
 from streamblob.torch import StorageReader, StorageWriter
 
@@ -22,7 +23,7 @@ SIDE = 2048
 def model(options, dim):
     mesh = init_device_mesh("cpu", (RANKS,))
     block = torch.rand(SIDE, SIDE, generator=torch.Generator().manual_seed(0))
-    count = max(1, int(1024 * harness.MIB * options.scale) // block.nbytes)
+    count = max(1, int(1024 * cases.MIB * options.scale) // block.nbytes)
     return {
         f"layers.{n}.weight": distribute_tensor(block + n, mesh, [Shard(dim)], src_data_rank=None)
         for n in range(count)
@@ -34,17 +35,17 @@ def compare(title, ours, theirs, options):
     print(title)
 
     def settle():
-        warm_memory(int(1024 * harness.MIB * options.scale) // RANKS)
+        warm_memory(int(1024 * cases.MIB * options.scale) // RANKS)
         dist.barrier()
 
-    seconds = harness.interleaved({"streamblob": ours, "torch": theirs}, options.rounds, before=settle)
-    harness.verdict("speed beside torch's", seconds["torch"] / seconds["streamblob"], at_least=1)
+    seconds = interleaved({"streamblob": ours, "torch": theirs}, options.rounds, before=settle)
+    cases.verdict("speed beside torch's", seconds["torch"] / seconds["streamblob"], at_least=1)
 
 
 def measure(options, folder):
     ours, theirs = folder / "streamblob", folder / "torch"
     state = model(options, 0)
-    size = f"{sum(each.numel() for each in state.values()) * 4 / harness.MIB:.0f} MiB on {RANKS} ranks"
+    size = f"{sum(each.numel() for each in state.values()) * 4 / cases.MIB:.0f} MiB on {RANKS} ranks"
     compare(
         f"Save {size} over the save before, synced to disk",
         partial(dcp.save, state, storage_writer=StorageWriter(ours)),
@@ -80,8 +81,8 @@ def rank_main(rank, options, folder):
 
 
 def main():
-    options = harness.arguments(__doc__)
-    with harness.scratch(options) as folder:
+    options = cases.arguments(__doc__)
+    with cases.scratch(options) as folder:
         torch.multiprocessing.spawn(rank_main, (options, folder.resolve()), RANKS)
 
 

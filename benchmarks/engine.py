@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-from harness import MIB, arguments, scratch, verdict
+from cases import MIB, arguments, scratch, verdict
 
 import streamblob as sb
 from streamblob._devices.pages import aligned_bytes

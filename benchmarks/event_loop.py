@@ -9,7 +9,7 @@ import time
 from functools import partial
 
 import trio
-from harness import MIB, arguments, scratch, verdict
+from cases import MIB, arguments, scratch, verdict
 
 import streamblob as sb
 from streamblob._tuning import Sizes

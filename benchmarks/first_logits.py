@@ -15,7 +15,7 @@ from functools import partial
 
 import torch
 import transformers
-from harness import arguments, scratch, verdict
+from cases import arguments, scratch, verdict
 from huggingface_hub import snapshot_download
 
 import streamblob as sb

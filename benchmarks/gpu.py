@@ -5,9 +5,10 @@ It needs CuPy, and for the peers a CUDA build of torch. cold.py has the target f
 
 from unittest import mock
 
-from harness import MIB, arguments, in_fresh_process, scratch, verdict
+from cases import MIB, arguments, scratch, verdict
 
 import streamblob as sb
+from streamblob.bench.harness import in_fresh_process
 from streamblob.bench.machine import describe_gpu
 from streamblob.bench.model import write_model
 from streamblob.bench.runner import run_benchmark

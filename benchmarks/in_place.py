@@ -1,10 +1,11 @@
 """How much a process grows while `load_module` fills a model of 2 GiB in place."""
 
 import torch
-from harness import MIB, arguments, growth_mib, in_fresh_process, random_model, scratch, verdict
+from cases import MIB, arguments, random_model, scratch, verdict
 
 import streamblob as sb
 from streamblob._tuning import Sizes
+from streamblob.bench.harness import growth_mib, in_fresh_process
 from streamblob.bench.limits import read_files
 from streamblob.torch import load_module
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import ml_dtypes
 import numpy as np
-from harness import MIB, arguments, scratch, verdict
+from cases import MIB, arguments, scratch, verdict
 
 import streamblob as sb
 from streamblob.bench.harness import growth_mib, in_fresh_process, interleaved, set_cache

@@ -5,9 +5,10 @@ import pickle
 import zipfile
 from functools import partial
 
-from harness import arguments, interleaved, scratch, verdict
+from cases import arguments, scratch, verdict
 
 import streamblob as sb
+from streamblob.bench.harness import interleaved
 
 KINDS = {
     "integers": lambda count: list(range(count)),

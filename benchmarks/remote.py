@@ -4,10 +4,11 @@ import shutil
 import urllib.request
 
 import safetensors.numpy
-from harness import MIB, arguments, interleaved, random_model, scratch, verdict
+from cases import MIB, arguments, random_model, scratch, verdict
 from server import serving
 
 import streamblob as sb
+from streamblob.bench.harness import interleaved
 
 TENSORS, TENSOR_BYTES = 10_000, 200 << 10
 READ_BYTES = 4 * MIB

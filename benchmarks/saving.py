@@ -5,9 +5,10 @@ from functools import partial
 
 import numpy as np
 import safetensors.numpy
-from harness import MIB, arguments, growth_mib, in_fresh_process, interleaved, random_model, scratch, verdict
+from cases import MIB, arguments, random_model, scratch, verdict
 
 import streamblob as sb
+from streamblob.bench.harness import growth_mib, in_fresh_process, interleaved
 from streamblob.bench.machine import warm_memory
 
 GIB = 1024 * MIB

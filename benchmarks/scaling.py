@@ -3,9 +3,10 @@
 import statistics
 import time
 
-from harness import MIB, arguments, growth_mib, in_fresh_process, random_model, scratch, verdict
+from cases import MIB, arguments, random_model, scratch, verdict
 
 import streamblob as sb
+from streamblob.bench.harness import growth_mib, in_fresh_process
 from streamblob.bench.limits import read_files
 from streamblob.bench.machine import warm_memory
 

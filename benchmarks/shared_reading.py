@@ -3,7 +3,7 @@
 import contextlib
 import os
 
-import harness
+import cases
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, empty
 
 import streamblob as sb
+from streamblob.bench.harness import growth_mib, interleaved
 from streamblob.torch import StorageReader, stream
 
 RANKS = 4
@@ -37,15 +38,13 @@ def measure(options, url, sent, size):
         ("whole tensors", lambda: streaming(dist.group.WORLD), lambda: streaming(None)),
         ("column slices", lambda: slicing(True), lambda: slicing(False)),
     ]:
-        print(f"{size / harness.MIB:.0f} MiB as {title}")
-        seconds = harness.interleaved({"shared": shared, "each alone": alone}, options.rounds, dist.barrier)
+        print(f"{size / cases.MIB:.0f} MiB as {title}")
+        seconds = interleaved({"shared": shared, "each alone": alone}, options.rounds, dist.barrier)
         before = sent.value
         dist.barrier()
-        print(f"  rank 0 grows by {harness.growth_mib(shared):.0f} MiB")
-        harness.verdict("bytes served over the model's size", (sent.value - before) / size, at_most=1.1)
-        harness.verdict(
-            "speed over each reading alone", seconds["each alone"] / seconds["shared"], at_least=3
-        )
+        print(f"  rank 0 grows by {growth_mib(shared):.0f} MiB")
+        cases.verdict("bytes served over the model's size", (sent.value - before) / size, at_most=1.1)
+        cases.verdict("speed over each reading alone", seconds["each alone"] / seconds["shared"], at_least=3)
 
 
 def rank_main(rank, options, folder, *served):
@@ -58,10 +57,10 @@ def rank_main(rank, options, folder, *served):
 
 
 def main():
-    options = harness.arguments(__doc__)
-    model = harness.random_model(1024 * harness.MIB * options.scale)
+    options = cases.arguments(__doc__)
+    model = cases.random_model(1024 * cases.MIB * options.scale)
     size = sum(each.nbytes for each in model.values())
-    with harness.scratch(options) as folder, serving(folder, 200e6) as served:
+    with cases.scratch(options) as folder, serving(folder, 200e6) as served:
         sb.sync.save(
             folder / "model.safetensors", {name: each.reshape(SIDE, SIDE) for name, each in model.items()}
         )

@@ -3,9 +3,10 @@
 import time
 
 import trio
-from harness import MIB, arguments, growth_mib, in_fresh_process, random_model, scratch, verdict
+from cases import MIB, arguments, random_model, scratch, verdict
 
 import streamblob as sb
+from streamblob.bench.harness import growth_mib, in_fresh_process
 
 # Far slower than the readers, which therefore stay as far ahead as they may.
 SECONDS_PER_TENSOR = 0.05

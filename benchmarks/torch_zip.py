@@ -1,9 +1,10 @@
 """A 1 GB .pt loaded with its CRC32s checked, against torch.load, which checks nothing. Warm cache."""
 
 import torch
-from harness import MIB, arguments, interleaved, random_model, scratch, verdict
+from cases import MIB, arguments, random_model, scratch, verdict
 
 import streamblob as sb
+from streamblob.bench.harness import interleaved
 
 
 def verified(path):

@@ -8,11 +8,12 @@ from concurrent.futures import Future
 
 import torch
 import torch.distributed.checkpoint as dcp
-from harness import MIB, arguments, interleaved, random_model, scratch, verdict
+from cases import MIB, arguments, random_model, scratch, verdict
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import streamblob as sb
 import streamblob.torch
+from streamblob.bench.harness import interleaved
 
 OURS = ("series", "torch series")
 DCP = ("async_save", "async_save with a kept stager")

@@ -185,7 +185,9 @@ def test_a_signed_link_stays_out_of_logs_and_errors(hub, caplog):
 
     commit = hub.publish({"model.safetensors": FILE})
     hub.server.script = script
-    caplog.set_level(logging.INFO)
+    # By name, since importing vLLM quietens them.
+    for logger in ("httpx", "httpx2", None):
+        caplog.set_level(logging.INFO, logger)
     with pytest.raises(sb.SourceError, match="access denied") as caught:
         load(hub)
     assert "/blob" in caplog.text

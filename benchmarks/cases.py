@@ -1,4 +1,4 @@
-"""What the benchmark scripts share: interleaved timing, peak memory and verdicts."""
+"""What the benchmark scripts share: options, a scratch folder and verdicts."""
 
 import argparse
 import contextlib
@@ -7,10 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from streamblob.bench.harness import growth_mib, in_fresh_process, interleaved
-
 MIB = 1 << 20
-__all__ = ["growth_mib", "in_fresh_process", "interleaved"]
 
 
 def arguments(description, cases=()):
