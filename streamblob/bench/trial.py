@@ -16,7 +16,7 @@ from zlib_ng.zlib_ng import crc32
 from .._api.weights import Weights
 from .._devices import cuda
 from .._meter import TIMELINE
-from .._tensors.dtypes import PACKED, dtype_name
+from .._tensors.dtypes import PACKED, dtype_name, numpy_dtype
 from .._tensors.memory import framework_of
 from . import harness, machine
 from .contenders import CONTENDERS
@@ -42,6 +42,8 @@ def measure(key: str, task: Task, cache: Cache, traced: bool) -> Outcome:
     is_load = contender.kind != "limit"
     uses_torch = "torch" in contender.needs or (contender.kind == "streamblob" and task.framework == "torch")
     synchronize = _start_framework(task, uses_torch)
+    if is_load and not uses_torch:
+        numpy_dtype("bfloat16")  # Imports ml_dtypes, which like torch comes before the clock.
     function = contender.prepare(task)
 
     def load() -> Any:
