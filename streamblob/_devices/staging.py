@@ -6,6 +6,7 @@ import os
 import threading
 from collections import deque
 
+from .._tensors.memory import Span
 from . import cuda
 from .pages import aligned_bytes, withhold_from_children
 
@@ -20,6 +21,7 @@ class Buffer:
         self.array = aligned_bytes(size)
         self.view = self.array.data
         self.address = self.array.ctypes.data
+        self.span = Span(self.address, size)
         self.pinned_on: int | None = None
 
     def pin(self, gpu: int) -> None:

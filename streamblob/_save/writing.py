@@ -7,64 +7,90 @@ the same code feed a pipe or an upload.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32_combine
 
 from .._catalog import Sources
+from .._devices.staging import Buffer
 from .._devices.transfers import Transfers
 from .._formats.base import Writer
 from .._manifest import Item
 from .._meter import Meter
 from .._native import RAW
 from .._plan.gathering import Chunk, plan_gather, records
+from .._plan.program import Program
 from .._run.execution import Execution, targets_of
 from .._tensors.memory import Memory, Span
 from .._tuning import Sizes, round_up
 from .._workers import in_order, in_worker
 
 # One writes while the others prepare; more would only hold buffers.
-MAX_WORKERS = 4
+_MAX_WORKERS = 4
 _MAX_CHUNKS = 1024
+
+# Runs a Program from its sources to its targets.
+Run = Callable[[Program, Sources, Sequence[Span]], Execution]
+# Is given chunks and a worker's own buffers, fills those, and returns the function that writes them.
+Prepare = Callable[[list[Chunk], list[Buffer], Run], Callable[[], None]]
+
+
+async def write_in_turn(
+    bufferfuls: Iterable[list[Chunk]],
+    prepare: Prepare,
+    buffers: int,
+    memories: Iterable[Memory],
+    means: tuple[Transfers, Sizes, Meter],
+) -> None:
+    transfers, sizes, meter = means
+    gpus = {memory.gpu for memory in memories if memory.gpu is not None}
+
+    def perform(chunks: list[Chunk], wait_for_turn: Callable[[], None]) -> None:
+        def run(program: Program, sources: Sources, targets: Sequence[Span]) -> Execution:
+            execution = Execution(program, sources, targets_of(targets), transfers, stop=ctypes.c_int64())
+            execution.perform(staging, clock)
+            clock.bytes_read = 0
+            return execution
+
+        with meter.clock() as clock, transfers.staging() as staging:
+            write = prepare(chunks, transfers.outputs_of(staging, min(gpus, default=None), buffers), run)
+            wait_for_turn()
+            clock.lap("wait")
+            write()
+            clock.lap("write")
+        meter.advance(sum(chunk.length for chunk in chunks))
+
+    if gpus:
+        await in_worker(transfers.wait_for_caller, gpus)
+    await in_order(bufferfuls, perform, min(_MAX_WORKERS, sizes.workers, sizes.buffers))
 
 
 async def write_tensors(
     writer: Writer, tensors: Sequence[tuple[Item, Memory]], transfers: Transfers, sizes: Sizes, meter: Meter
 ) -> None:
     """It sums and writes a copy, so a tensor that changes meanwhile still makes a file that loads."""
-    gpus = {memory.gpu for _, memory in tensors if memory.gpu is not None}
-
     pack = writer.contents.compress
 
-    def perform(chunks: list[Chunk], wait_for_turn: Callable[[], None]) -> None:
-        with meter.clock() as clock, transfers.staging() as staging:
-            buffers = transfers.outputs_of(staging, min(gpus, default=None), 1 + pack)
-            outputs = [Span(buffer.address, len(buffer.view)) for buffer in buffers]
-            sources = Sources(spans=[*(chunk.source for chunk in chunks), outputs[0]])
-            program = plan_gather(chunks, sources.bases, sizes.buffer_size, pack=pack)
-            execution = Execution(program, sources, targets_of(outputs), transfers, stop=ctypes.c_int64())
-            execution.perform(staging, clock)
-            clock.bytes_read = 0
-            wait_for_turn()
-            clock.lap("wait")
-            if pack:
-                outcomes = execution.outcomes[np.flatnonzero(program.moves["encoding"])]
-                _write_packed(writer, chunks, iter(outcomes.tolist()), *(buffer.view for buffer in buffers))
-            else:
-                crcs = iter(execution.crcs.tolist())
-                for item, _, start, length, place in chunks:
-                    writer.write(
-                        item, start, buffers[0].view[place : place + length], next(crcs) if length else 0
-                    )
-            clock.lap("write")
-        meter.advance(sum(chunk.length for chunk in chunks))
+    def prepare(chunks: list[Chunk], buffers: list[Buffer], run: Run) -> Callable[[], None]:
+        outputs = [buffer.span for buffer in buffers]
+        sources = Sources(spans=[*(chunk.source for chunk in chunks), outputs[0]])
+        program = plan_gather(chunks, sources.bases, sizes.buffer_size, pack=pack)
+        execution = run(program, sources, outputs)
+        if not pack:
+            return partial(_write_raw, writer, chunks, iter(execution.crcs.tolist()), buffers[0].view)
+        outcomes = execution.outcomes[np.flatnonzero(program.moves["encoding"])].tolist()
+        return partial(_write_packed, writer, chunks, iter(outcomes), *(buffer.view for buffer in buffers))
 
-    if gpus:
-        await in_worker(transfers.wait_for_caller, gpus)
-    workers = min(MAX_WORKERS, sizes.workers, sizes.buffers)
-    await in_order(bufferfuls(tensors, writer.chunk_size, sizes.buffer_size), perform, workers)
+    work = bufferfuls(tensors, writer.chunk_size, sizes.buffer_size)
+    await write_in_turn(work, prepare, 1 + pack, (memory for _, memory in tensors), (transfers, sizes, meter))
+
+
+def _write_raw(writer: Writer, chunks: list[Chunk], crcs: Iterator[int], raw: memoryview) -> None:
+    for item, _, start, length, place in chunks:
+        writer.write(item, start, raw[place : place + length], next(crcs) if length else 0)
 
 
 def _write_packed(
