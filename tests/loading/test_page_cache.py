@@ -104,6 +104,7 @@ def _shares_the_cache(rank, expected):
     assert Sizes.of(sb.Tuning(direct_io=True)).direct_io
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_ranks_of_any_launcher_share_the_cache(ranks):
     world.run(ranks, _shares_the_cache, ranks > 1)

@@ -232,7 +232,8 @@ def test_stalled_asyncio_handles_are_free_again_after_a_cancel():
 
 def test_ctrl_c_on_a_stalled_stdin_exits_cleanly():
     script = """
-import sys, streamblob as sb
+import signal, sys, streamblob as sb
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it ignored.
 try:
     with sb.sync.stream(sys.stdin.buffer) as blobs:
         for blob in blobs:
