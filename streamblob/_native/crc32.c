@@ -62,19 +62,25 @@ FOR_VECTORS static u32 by_vectors(u32 state, const u8 *bytes, i64 length, i64 ah
     return by_tables(by_tables(0, (const u8 *)&sum, 16), bytes, length);
 }
 
-FOR_WIDE_VECTORS static u32 by_wide_vectors(u32 state, const u8 *bytes, i64 length, i64 ahead) {
-    if (length < 1024) return by_vectors(state, bytes, length, ahead);
-    __m512i sums[4], by = _mm512_broadcast_i32x4(by_256);
-    for (int i = 0; i < 4; i++) sums[i] = _mm512_loadu_si512(bytes + 64 * i);
-    sums[0] ^= _mm512_maskz_set1_epi32(1, (int)state);
-    for (bytes += 256, length -= 256; length >= 256; bytes += 256, length -= 256)
-        for (int i = 0; i < 4; FETCH(bytes + 64 * i, ahead), i++)
-            sums[i] = _mm512_clmulepi64_epi128(sums[i], by, 0) ^ _mm512_clmulepi64_epi128(sums[i], by, 0x11)
-                      ^ _mm512_loadu_si512(bytes + 64 * i);
-    u8 rest[256];
-    for (int i = 0; i < 4; i++) _mm512_storeu_si512(rest + 64 * i, sums[i]);
-    return by_vectors(by_vectors(0, rest, 256, 0), bytes, length, 0);
-}
+// Folds 256 bytes at a time, in vectors of that many bits.
+#define BY_LONGER_VECTORS(FOR, name, bits) \
+    FOR static u32 name(u32 state, const u8 *bytes, i64 length, i64 ahead) { \
+        if (length < 1024) return by_vectors(state, bytes, length, ahead); \
+        __m##bits##i sums[2048 / bits], by; \
+        for (int i = 0; i < bits / 64; i++) by[i] = by_256[i % 2]; \
+        memcpy(sums, bytes, 256); \
+        sums[0][0] ^= state; \
+        for (bytes += 256, length -= 256; length >= 256; bytes += 256, length -= 256) { \
+            for (int line = 0; line < 256; line += 64) FETCH(bytes + line, ahead); \
+            for (int i = 0; i < 2048 / bits; i++) \
+                sums[i] = _mm##bits##_clmulepi64_epi128(sums[i], by, 0) ^ _mm##bits##_clmulepi64_epi128(sums[i], by, 0x11) \
+                          ^ _mm##bits##_loadu_si##bits((const void *)(bytes + bits / 8 * i)); \
+        } \
+        u8 rest[256]; \
+        return by_vectors(by_vectors(0, memcpy(rest, sums, 256), 256, 0), bytes, length, 0); \
+    }
+BY_LONGER_VECTORS(FOR_PAIRED_PRODUCTS, by_paired_products, 256)
+BY_LONGER_VECTORS(FOR_WIDE_VECTORS, by_wide_vectors, 512)
 #elif defined(__aarch64__)
 static u32 by_vectors(u32 state, const u8 *bytes, i64 length, i64 ahead) {
     for (; length >= 8; bytes += 8, length -= 8) {
@@ -88,9 +94,11 @@ static u32 by_vectors(u32 state, const u8 *bytes, i64 length, i64 ahead) {
 #endif
 
 u32 crc32_fetching(u32 crc, const u8 *bytes, i64 length, const u8 *next) {
-    (void)next;
-    return ~BEST(by_tables(~crc, bytes, length), by_vectors(~crc, bytes, length, (u64)next - (u64)bytes),
-                 by_wide_vectors(~crc, bytes, length, (u64)next - (u64)bytes));
+    __attribute__((unused)) i64 ahead = (u64)next - (u64)bytes;
+#ifdef FOR_PAIRED_PRODUCTS
+    if (instructions == PAIRED_PRODUCTS) return ~by_paired_products(~crc, bytes, length, ahead);
+#endif
+    return ~BEST(by_tables(~crc, bytes, length), by_vectors(~crc, bytes, length, ahead), by_wide_vectors(~crc, bytes, length, ahead));
 }
 
 u32 crc32_update(u32 crc, const u8 *bytes, i64 length) { return crc32_fetching(crc, bytes, length, (const u8 *)((u64)bytes + 2048)); }

@@ -10,8 +10,9 @@ static int available(void) {
     if (!__get_cpuid(1, &a, &b, &basic, &d) || (basic & needed) != needed) return PORTABLE;
     __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));  // the registers that the system saves
     if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || ~saved & 6 || ~b & (bit_AVX2 | bit_BMI2)) return PORTABLE;
-    int lacks = ~saved & 0xE0 || ~b & (bit_AVX512F | bit_AVX512BW) || ~c & (bit_AVX512VBMI | bit_AVX512VBMI2 | bit_VPCLMULQDQ);
-    return lacks ? VECTORS : WIDE_VECTORS;
+    if (~c & bit_VPCLMULQDQ) return VECTORS;
+    int lacks = ~saved & 0xE0 || ~b & (bit_AVX512F | bit_AVX512BW) || ~c & (bit_AVX512VBMI | bit_AVX512VBMI2);
+    return lacks ? PAIRED_PRODUCTS : WIDE_VECTORS;
 }
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>

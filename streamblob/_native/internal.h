@@ -6,12 +6,14 @@
 #include "program.h"
 
 // Each level has all that those before it have. A library is built for any processor and asks at run time.
-enum { PORTABLE, VECTORS, WIDE_VECTORS };
+// Only the CRC gains from paired products: two carry-less ones in an instruction.
+enum { PORTABLE, VECTORS, PAIRED_PRODUCTS, WIDE_VECTORS };
 extern int instructions;
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 #define FOR_VECTORS __attribute__((target("avx2,pclmul,f16c,bmi2,popcnt")))
+#define FOR_PAIRED_PRODUCTS __attribute__((target("avx2,pclmul,f16c,bmi2,popcnt,vpclmulqdq")))
 #define FOR_WIDE_VECTORS \
     __attribute__((target("avx2,pclmul,f16c,bmi2,popcnt,avx512f,avx512bw,avx512vbmi,avx512vbmi2,vpclmulqdq")))
 #elif defined(__aarch64__)

@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 
 import streamblob as sb
 from streamblob import _native
+from tests.native.processors import PORTABLE, WIDE_VECTORS
 from tests.support import assert_same, flip_bit, offset_of
 
 from .test_commands import run
@@ -19,11 +20,11 @@ FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 OTHERS = [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, np.bool_, np.int8, np.uint16, np.int32, np.int64]
 
 
-@pytest.fixture(params=[0, 2], ids=["portable", "vectors"])
+@pytest.fixture(params=[PORTABLE, WIDE_VECTORS], ids=["portable", "vectors"])
 def any_instructions(request):
     _native.limit_instructions(request.param)
     yield
-    _native.limit_instructions(2)
+    _native.limit_instructions(WIDE_VECTORS)
 
 
 @pytest.fixture

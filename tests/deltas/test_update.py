@@ -13,6 +13,7 @@ from streamblob import _native
 from streamblob._api.updating import fetch_delta
 from streamblob._run.updating import Updating
 from tests.formats.fuzzing import Pipe
+from tests.native.processors import WIDE_VECTORS
 from tests.support import TINY, assert_same, flip_bit
 
 from .crafting import MALFORMED, Parts, with_payload
@@ -209,13 +210,13 @@ def test_every_instruction_set_writes_the_same_delta_and_reads_it(dtype):
         ).astype(dtype)
     files = set()
     try:
-        for most in (0, 1, 2):
+        for most in range(WIDE_VECTORS + 1):
             _native.limit_instructions(most)
             files.add(file := delta(new, old))
             sb.sync.update(file, memory := copied(old))
             assert_same(memory, new)
     finally:
-        _native.limit_instructions(2)
+        _native.limit_instructions(WIDE_VECTORS)
     assert len(files) == 1
 
 

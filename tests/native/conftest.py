@@ -10,7 +10,9 @@ from .compiling import BUILD, compile_c
 from .processors import PORTABLE, VECTORS, WIDE_VECTORS, Emulated, ThisProcess
 
 # Only those that this processor has: qemu knows no AVX-512.
-LEVELS = ["portable", "vectors", "wide-vectors"][: _native.limit_instructions(WIDE_VECTORS) + 1]
+LEVELS = ["portable", "vectors", "paired-products", "wide-vectors"][
+    : _native.limit_instructions(WIDE_VECTORS) + 1
+]
 ARM_LEVELS = {"aarch64-portable": PORTABLE, "aarch64-vectors": VECTORS}
 
 

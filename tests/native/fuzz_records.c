@@ -114,7 +114,7 @@ static void try_packing(void) {
     for (i64 at = 0; at < size; at++)
         if (same) values[at] = values[at % width];
         else if (at % width == width - 1 && below(50)) values[at] &= (1 << below(spread + 1)) - 1;
-    sb_limit_instructions(below(3));
+    sb_limit_instructions(below(WIDE_VECTORS + 1));
     Outcome outcome = pack(values, size, width, payload, workspace);
     Move move = {.length = outcome.length, .encoding = outcome.encoding, .size = size};
     if (outcome.encoding != RAW) decodes(payload, move, values), alter_and_decode(payload, move);
@@ -131,7 +131,7 @@ static void try_differing(void) {
         number += (1 + below(1ull << below(bits + 1))) * (below(2) ? 1 : -1);
         memcpy(value, &number, width);
     }
-    sb_limit_instructions(below(3));
+    sb_limit_instructions(below(WIDE_VECTORS + 1));
     Outcome outcome = differ(new, old, size, width, width, record, workspace);
     Move move = {.length = outcome.length, .encoding = outcome.encoding, .size = size};
     if (!outcome.length) assert(!memcmp(old, new, size));

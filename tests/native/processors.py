@@ -9,7 +9,7 @@ from streamblob import _native
 from streamblob._native import CHECK, LOSSES, MOVE, OUTCOME, SOURCE, TARGET
 from streamblob._plan.program import NO_CHECKS, Program
 
-PORTABLE, VECTORS, WIDE_VECTORS = range(3)
+PORTABLE, VECTORS, PAIRED_PRODUCTS, WIDE_VECTORS = range(4)
 REFUSED = -99
 GUARD = 128
 FILLER = 0xA5
