@@ -14,7 +14,7 @@ from cases import arguments, scratch, verdict
 from server import serving
 
 import streamblob as sb
-from streamblob.bench.harness import interleaved
+from streamblob.bench.harness import interleaved, set_cache
 
 MOST_BYTES = {1e-6: 2.0, 2e-5: 1.3}
 CHAIN = 10
@@ -56,6 +56,9 @@ class Run:
             self.changes += changed(self.old, self.new)
         sb.sync.save(self.full, self.new)
 
+    def warm(self):
+        set_cache([str(path) for path in (*self.deltas, self.full)], "warm")
+
 
 def size(run):
     print(f"  {run.changes / CHAIN / sum(map(len, bits(run.new))):.2%} of the values change in a step")
@@ -81,14 +84,16 @@ def updating(run):
                 "load_into": lambda root=root: sb.sync.load_into(f"{root}/{run.full.name}", memory),
                 "update": lambda root=root: sb.sync.update(f"{root}/{run.deltas[-1].name}", memory),
             }
-            seconds = interleaved(rivals, run.rounds, before=lambda: sb.sync.load_into(run.old, memory))
+            seconds = interleaved(
+                rivals, run.rounds, lambda: (run.warm(), sb.sync.load_into(run.old, memory))
+            )
             verdict(f"update, {where}", seconds["load_into"] / seconds["update"], at_least=least)
 
 
 def loading(run):
     assert not changed(sb.sync.load(run.deltas[-1]), run.new)
     rivals = {"a full file": lambda: sb.sync.load(run.full), "a chain": lambda: sb.sync.load(run.deltas[-1])}
-    seconds = interleaved(rivals, run.rounds)
+    seconds = interleaved(rivals, run.rounds, run.warm)
     verdict(f"loading a chain of {CHAIN}", seconds["a full file"] / seconds["a chain"], at_least=0.5)
 
 

@@ -6,11 +6,7 @@ it reads the file into memory of its own, as we do unless `mapped` is set.
 """
 
 import gc
-import multiprocessing
 import shutil
-import statistics
-import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
@@ -20,12 +16,12 @@ from huggingface_hub import snapshot_download
 
 import streamblob as sb
 import streamblob.torch
-from streamblob.bench.harness import in_turn
-from streamblob.bench.limits import read_files
-from streamblob.bench.machine import evict, warm_memory
+from streamblob.bench.harness import Fresh, interleaved, set_cache
+from streamblob.bench.machine import warm_memory
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 MODEL_CLASS = transformers.AutoModelForCausalLM
+FRESH_BYTES = 600 << 20
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 THEIRS = partial(MODEL_CLASS.from_pretrained, device_map=None if DEVICE == "cpu" else DEVICE)
 OURS = partial(streamblob.torch.from_pretrained, MODEL_CLASS, device=DEVICE, verify="require")
@@ -45,40 +41,23 @@ def first_logits(loader, folder, dtype):
         return model, model(torch.arange(8, device=DEVICE)[None]).logits.cpu()
 
 
-def timed(loader, folder, dtype, cache):
-    files = [str(folder / "model.safetensors")]
-    if cache == "cold":
-        evict(files)
-    else:
-        read_files(files, 4)
-    warm_memory(600 << 20)
-    started = time.perf_counter()
-    kept = first_logits(loader, folder, dtype)
-    seconds = time.perf_counter() - started
-    del kept
-    return seconds
-
-
-def first_call(*arguments):
-    """Forked from a process that has done only this script's imports, which saves repeating them."""
-    gc.collect()  # Pages that a dropped model still maps cannot be evicted.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(timed, *arguments).result()
+def call(loader, folder, dtype):
+    return partial(first_logits, loader, folder, dtype)
 
 
 def medians(loaders, folder, dtype, rounds):
     """For each way to call, its name and the seconds of each loader."""
     ours, theirs = (first_logits(loader, folder, dtype)[1] for loader in loaders[:2])
     assert torch.equal(ours, theirs)
-    for case, cache, run in (
-        ("first call, cold", "cold", first_call),
-        ("first call, warm", "warm", first_call),
-        ("later call, warm", "warm", timed),
-    ):
-        times = {loader: [] for loader in loaders}
-        for loader in in_turn(loaders, rounds):
-            times[loader].append(run(loader, folder, dtype, cache))
-        yield case, *map(statistics.median, times.values())
+    files = [str(folder / "model.safetensors")]
+    gc.collect()  # Pages that a dropped model still maps cannot be evicted.
+    for cache in ("cold", "warm"):
+        fresh = partial(Fresh, call, files=files, cache=cache, nbytes=FRESH_BYTES)
+        rivals = {loader: fresh(loader, folder, dtype) for loader in loaders}
+        yield f"first call, {cache}", *interleaved(rivals, rounds).values()
+    rivals = {loader: call(loader, folder, dtype) for loader in loaders}
+    seconds = interleaved(rivals, rounds, lambda: (set_cache(files, "warm"), warm_memory(FRESH_BYTES)))
+    yield "later call, warm", *seconds.values()
 
 
 def owned(folder, stored, rounds):
@@ -86,22 +65,19 @@ def owned(folder, stored, rounds):
     for dtype in (torch.bfloat16, torch.float32):
         print(f"  To {dtype}:")
         for case, ours, theirs, unmapped in medians(loaders, folder, dtype, rounds):
-            verdict(f"{case}: {ours:.2f} s beside transformers' {theirs:.2f} s", theirs / ours, at_least=1)
-            print(f"       beside its {unmapped:.2f} s with disable_mmap: {unmapped / ours:.2f}x", flush=True)
+            verdict(case, theirs / ours, at_least=1)
+            print(f"       against disable_mmap: {unmapped / ours:.2f}x", flush=True)
 
 
 def mapped(folder, stored, rounds):
     print("  With mapped=True:")
     for case, ours, theirs in medians(("mapped", "transformers"), folder, stored, rounds):
         target = 1 if case.startswith("first") else 0.85
-        verdict(f"{case}: {ours:.3f} s beside transformers' {theirs:.3f} s", theirs / ours, at_least=target)
+        verdict(case, theirs / ours, at_least=target)
 
 
 def main():
     options = arguments(__doc__, [owned, mapped] if DEVICE == "cpu" else [owned])
-    multiprocessing.set_forkserver_preload(
-        ["torch", "streamblob.torch", "transformers.models.auto.modeling_auto"]
-    )
     print(f"On the {DEVICE}.")
     for repo in MODELS:
         with scratch(options) as folder:

@@ -51,7 +51,7 @@ def compare(a, b, rounds, cache):
     seconds = interleaved(
         {name: partial(call, a, b) for name, call in rivals.items()},
         rounds,
-        partial(set_cache, [str(a), str(b)], cache) if cache == "cold" else lambda: None,
+        partial(set_cache, [str(a), str(b)], cache),
     )
     verdict(f"{cache}, stats against verify", seconds["verify"] / seconds["stats"], at_least=0.5)
     verdict(f"{cache}, diff against verify of both", 2 * seconds["verify"] / seconds["diff"], at_least=0.5)
@@ -65,7 +65,6 @@ def main():
         a, b = folder / "a.sblob", folder / "b.sblob"
         print(f"bfloat16, {a.stat().st_size / MIB:.0f} MiB each")
         for cache in ("warm", "cold"):
-            set_cache([str(a), str(b)], cache)
             compare(a, b, options.rounds, cache)
         for name in ("stats", "diff"):
             verdict(f"memory of {name}", in_fresh_process(growth, name, a, b), at_most=400, unit=" MiB")

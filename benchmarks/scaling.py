@@ -1,44 +1,32 @@
 """Time and memory at ten times the bytes, and at ten times the shards. engine.py has the tensors."""
 
 import statistics
-import time
+from operator import attrgetter
 
 from cases import MIB, arguments, random_model, scratch, verdict
+from engine import ours
 
 import streamblob as sb
-from streamblob.bench.harness import growth_mib, in_fresh_process
-from streamblob.bench.limits import read_files
-from streamblob.bench.machine import warm_memory
-
-
-def cost_of_load(folder):
-    """Seconds and MiB."""
-    files = [str(path) for path in folder.glob("*.safetensors")]
-    for path in files:
-        read_files([path], 2)
-    warm_memory(sum(path.stat().st_size for path in folder.iterdir()))
-    seconds = []
-
-    def load():
-        started = time.perf_counter()
-        weights = sb.sync.load(folder, verify="require")
-        seconds.append(time.perf_counter() - started)
-        return weights
-
-    growth = growth_mib(load)
-    return seconds[0], growth
+from streamblob.bench.harness import Fresh, in_turn
 
 
 def compare(title, nbytes, tensor_bytes, shard_bytes, options):
     with scratch(options) as folder:
-        folders = [folder / "usual", folder / "tenfold"]
-        for path, size in zip(folders, (nbytes, 10 * nbytes), strict=True):
-            sb.sync.save(f"{path}/", random_model(size, tensor_bytes), max_shard_size=shard_bytes)
-        rounds = [[in_fresh_process(cost_of_load, path) for path in folders] for _ in range(options.rounds)]
+        loads = {}
+        for name, size in (("usual", nbytes), ("tenfold", 10 * nbytes)):
+            sb.sync.save(f"{folder / name}/", random_model(size, tensor_bytes), max_shard_size=shard_bytes)
+            files = [str(path) for path in (folder / name).glob("*.safetensors")]
+            loads[name] = Fresh(ours, folder / name, files=files, nbytes=int(size))
+        runs = {name: [] for name in loads}
+        for name in in_turn(list(loads), options.rounds):
+            runs[name].append(loads[name].run())
     print(title)
-    for at, (what, unit) in enumerate([("time", "s"), ("growth", "MiB")]):
-        usual, tenfold = (statistics.median(run[at] for run in runs) for runs in zip(*rounds, strict=True))
-        verdict(f"{what}, {usual:.3g} to {tenfold:.4g} {unit}", tenfold / usual, at_most=14)
+    for what, unit, cost in (
+        ("time", "s", attrgetter("seconds")),
+        ("growth", "bytes", attrgetter("peak_memory")),
+    ):
+        usual, tenfold = (statistics.median(map(cost, each)) for each in runs.values())
+        verdict(f"{what}, {usual:.3g} to {tenfold:.3g} {unit}", tenfold / usual, at_most=14)
 
 
 def main():
