@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+from .._collector import collector_paused
+
 MAX_NESTING = 64
 MAX_VALUES = 5_000_000
 
@@ -14,6 +16,7 @@ DROP: Any = object()
 NUMPY_ARRAY = "numpy.array"
 # Values that hold nothing and cannot change. A tree may have millions, so walks make no call for each.
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_SEQUENCES = frozenset({list, tuple})
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +53,7 @@ class Placeholder:
         )
 
 
+@collector_paused()
 def map_leaves(
     tree: Any,
     visit: Callable[[str, Any], Any],
@@ -63,36 +67,39 @@ def map_leaves(
     A name is the keys and positions above the leaf, joined with dots; a bare root is named `""`.
     A placeholder's state is named as if it stood in the placeholder's stead. A leaf that maps to
     `DROP` leaves its dict, or becomes None in a list so that positions hold. `expand` may turn
-    any value into a placeholder to walk in its stead. Without `visit_atoms`, `ATOMS` stay as they are.
+    any value but a list, a tuple or a dict into a placeholder to walk in its stead. Without
+    `visit_atoms`, `ATOMS` stay as they are.
 
     Raises:
         ValueError: the tree is too deep or too large, as one that contains itself is.
     """
     kept = frozenset() if visit_atoms else ATOMS
+    are_kept = kept.issuperset
     count = 1
 
     def admit(children: int, depth: int) -> None:
         nonlocal count
         count += children
         if children and (depth > MAX_NESTING or count > MAX_VALUES):
-            raise _past_limit(depth)
+            require_within_limits(count, depth)
 
     def walk(node: Any, name: str | None, depth: int) -> Any:
-        if type(node) in kept:
+        if (kind := type(node)) in kept:
             return node
-        node = (expand and expand(node)) or node
+        if expand and kind is not dict and kind not in _SEQUENCES:
+            kind = type(node := expand(node) or node)
         prefix, depth = "" if name is None else name + ".", depth + 1
-        if (kind := type(node)) in (list, tuple):
+        if kind in _SEQUENCES:
             admit(len(node), depth)
-            if kept.issuperset(map(type, node)):
+            if are_kept(map(type, node)):
                 return kind(node)
-            items = (walk(child, f"{prefix}{at}", depth) for at, child in enumerate(node))
-            return kind(None if item is DROP else item for item in items)
+            items = [walk(child, f"{prefix}{at}", depth) for at, child in enumerate(node)]
+            return kind([None if item is DROP else item for item in items])
         if kind is dict or isinstance(node, Mapping):
             admit(len(node), depth)
-            if kind is dict and kept.issuperset(map(type, node.values())):
+            if kind is dict and are_kept(map(type, node.values())):
                 return node.copy()
-            mapped = _empty_like(node)
+            mapped = {} if kind is dict else _empty_like(node)
             for key, child in node.items():
                 if (value := walk(child, f"{prefix}{key}", depth)) is not DROP:
                     mapped[key] = value
@@ -120,15 +127,40 @@ def tensor_names(tree: Any) -> dict[str, None]:
 
 def count_values(tree: Any) -> int:
     """The leaves and the containers. Raises as `map_leaves` does, a level at a time and so much sooner."""
+    return _count(tree, _children)
+
+
+def count_plain_values(values: Any, *, keys: bool = False) -> int:
+    """As `count_values`, within lists, tuples and dicts alone, since other types may be stored as less."""
+    return _count(values, lambda _: (), keys)
+
+
+@collector_paused()
+def _count(tree: Any, children_of: Callable[[Any], Collection[Any]], keys: bool = False) -> int:
     level, count, depth = [tree], 1, 0
     while True:
-        groups = [node if type(node) is list else _children(node) for node in level]
+        groups = [
+            node
+            if (kind := type(node)) in _SEQUENCES
+            else node.values()
+            if kind is dict
+            else children_of(node)
+            for node in level
+        ]
         if not (children := sum(map(len, groups))):
             return count
         count, depth = count + children, depth + 1
-        if depth > MAX_NESTING or count > MAX_VALUES:
-            raise _past_limit(depth)
+        if keys:
+            count += sum(len(node) for node in level if type(node) is dict)
+        require_within_limits(count, depth)
         level = [node for node in chain.from_iterable(groups) if type(node) not in ATOMS]
+
+
+def require_within_limits(count: int, depth: int = 0) -> None:
+    if depth > MAX_NESTING:
+        raise ValueError(f"values are nested more than {MAX_NESTING} deep, or contain themselves")
+    if count > MAX_VALUES:
+        raise ValueError(f"there are more than {MAX_VALUES} nested values, which is the limit")
 
 
 def are_atoms(values: Iterable[Any]) -> bool:
@@ -136,17 +168,11 @@ def are_atoms(values: Iterable[Any]) -> bool:
 
 
 def _children(node: Any) -> Collection[Any]:
-    if type(node) in (tuple, Ref):
-        return node if type(node) is tuple else ()
+    if type(node) is Ref:
+        return ()
     if isinstance(node, Placeholder):
         return (node.args,) if node.state is None else (node.args, node.state)
-    return node.values() if type(node) is dict or isinstance(node, Mapping) else ()
-
-
-def _past_limit(depth: int) -> ValueError:
-    if depth > MAX_NESTING:
-        return ValueError(f"values are nested more than {MAX_NESTING} deep, or contain themselves")
-    return ValueError(f"there are more than {MAX_VALUES} nested values, which is the limit")
+    return node.values() if isinstance(node, Mapping) else ()
 
 
 def _empty_like(mapping: Mapping[Any, Any]) -> dict[Any, Any]:

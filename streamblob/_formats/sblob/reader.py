@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 from ..._manifest import Manifest
@@ -10,6 +9,7 @@ from ...errors import TruncatedError
 from ..base import Input, limit_tensors
 from . import values
 from .deltas import base_record, inflated_index, manifest_of_delta
+from .index import parse_index
 from .records import (
     END_BYTES,
     HEAD_BYTES,
@@ -34,7 +34,7 @@ def parse(source: Input) -> Manifest:
     text, blocks = inflated_index(payload) if kind == Kind.DELTA_INDEX else (payload, None)
     # Parsing so many would take long. Inside a JSON string these quotes are escaped.
     limit_tensors(text.count(b'{"names":['))
-    index = json.loads(text)
+    index = parse_index(text)
     if blocks is not None:
         manifest, end = manifest_of_delta(source.name, base, index["tensors"], blocks)
     else:
