@@ -1,60 +1,71 @@
-"""Saving and loading a million plain values, beside pickle; and how soon too many are refused."""
+"""Saving and loading a million plain values, beside pickle; and how soon what passes a limit is refused."""
 
 import contextlib
 import pickle
-import zipfile
+import sys
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 from cases import arguments, scratch, verdict
 
 import streamblob as sb
 from streamblob.bench.harness import interleaved
 
-KINDS = {
-    "integers": lambda count: list(range(count)),
-    "floats": lambda count: [number / 7 for number in range(count)],
-    "records of four": lambda count: [{"a": n, "b": n / 7, "c": None, "d": "x"} for n in range(count // 5)],
-}
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from tests.formats import past_limits
 
 
-def compare(path, values, rounds):
-    interleaved(
-        {
-            "save": partial(sb.sync.save, path, values),
-            "load": lambda: sb.sync.load(path).tree(),
-            "pickle": lambda: pickle.loads(pickle.dumps(values)),
-        },
-        rounds,
-    )
+def compare(folder, values, rounds):
+    rivals = {"pickle": lambda: pickle.loads(pickle.dumps(values))}
+    for path in (folder / "values.sblob", folder / "values.pt"):
+        sb.sync.save(path, values)
+        rivals[f"save {path.suffix}"] = partial(sb.sync.save, path, values)
+        rivals[f"load {path.suffix}"] = lambda path=path: sb.sync.load(path).tree()
+    interleaved(rivals, rounds)
 
 
 def speed(folder, options):
-    for kind, make in KINDS.items():
-        sb.sync.save(path := folder / "values.sblob", values := make(int(options.scale * 1_000_000)))
-        print(f"{kind}:")
-        compare(path, values, options.rounds)
+    for kind, (item, each, _, _) in past_limits.ITEMS.items():
+        count = int(options.scale * 1_000_000) // each
+        print(f"{count} {kind}:")
+        compare(folder, list(map(item, range(count))), options.rounds)
 
 
-def refuse(path):
-    with contextlib.suppress(sb.FormatError):
-        sb.sync.load(path)
-        raise AssertionError(f"{path} was not refused")
+def time_refusal(what, rounds, call, *args):
+    def refused():
+        with contextlib.suppress(sb.FormatError):
+            call(*args)
+            raise AssertionError(f"{what} was not refused")
+
+    verdict(f"{what} is refused in", interleaved({what: refused}, rounds)[what], at_most=2, unit=" s")
 
 
-def refusal(folder, options):
-    pickles = {
-        "instructions": b"\x80\x02" + b"N0" * 8_500_000 + b"}.",
-        "values": pickle.dumps(list(range(5_000_000)), 2),
-    }
-    for limit, data in pickles.items():
-        with zipfile.ZipFile(folder / "long.pt", "w") as archive:
-            archive.writestr("long/data.pkl", data)
-        seconds = interleaved({limit: partial(refuse, folder / "long.pt")}, options.rounds)[limit]
-        verdict(f"a pickle past the limit of {limit} is refused in", seconds, at_most=2, unit=" s")
+def refused_files(folder, options):
+    for name, (parts, _) in (past_limits.PAST | past_limits.LARGE).items():
+        time_refusal(name, options.rounds, sb.sync.load, past_limits.holed(folder / name, *parts()))
+        (folder / name).unlink()
+    last = past_limits.chain_of(folder, past_limits.CHAIN + 1)
+    time_refusal("a long chain of deltas", options.rounds, sb.sync.load, last)
+
+
+def refused_saves(folder, options):
+    for kind, (item, *counts, _) in past_limits.ITEMS.items():
+        for suffix, each in zip((".sblob", ".pt"), counts, strict=True):
+            values = list(map(item, range(past_limits.TOO_MANY // each)))
+            time_refusal(
+                f"a save of {kind} as {suffix}", options.rounds, sb.sync.save, folder / f"a{suffix}", values
+            )
+
+    def save_step():
+        with sb.sync.series(folder / "run") as run:
+            run.save(1, {"w": np.ones(2)}, metrics={"note": "x" * past_limits.STEP_LIST})
+
+    time_refusal("a long list of steps", options.rounds, save_step)
 
 
 def main():
-    options = arguments(__doc__, [speed, refusal])
+    options = arguments(__doc__, [speed, refused_files, refused_saves])
     with scratch(options) as folder:
         for case in options.cases:
             case(folder, options)

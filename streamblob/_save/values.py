@@ -16,9 +16,8 @@ from .._tensors.handles import handle_of, is_tensor
 from .._tensors.info import MAX_RANK, TensorInfo, renamed
 from .._tensors.memory import Memory, Span, framework_of
 from .._tensors.ties import tied
-from .._tensors.tree import DROP, Ref, UniqueNames, map_leaves
+from .._tensors.tree import DROP, Ref, UniqueNames
 from .._tensors.view import TensorView
-from ..errors import FormatError
 
 # What an array cannot say of the tensor that a snapshot copied into it, by the array's id, while it lives.
 _ORIGINS: dict[int, TensorInfo] = {}
@@ -42,10 +41,7 @@ class Values:
         self.memories: dict[str, Memory] = {}
         self._names = UniqueNames()
         self._found: list[tuple[Item, Hashable]] = []
-        try:
-            self.tree = map_leaves(values, self._leaf, expand=serializers.encoded, visit_atoms=False)
-        except ValueError as error:
-            raise FormatError(f"these values cannot be saved: {error}") from error
+        self.tree = serializers.map_saved(values, self._leaf)
         self.items = tied_items(self._found)
 
     def _leaf(self, path: str, value: Any) -> Any:

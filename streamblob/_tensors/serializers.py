@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from .._collector import collector_paused
 from ..errors import FormatError
 from . import standard_types
-from .tree import ATOMS, NUMPY_ARRAY, Placeholder, are_atoms, map_leaves
+from .tree import ATOMS, NUMPY_ARRAY, Placeholder, are_atoms, count_plain_values, map_leaves
 
 T = TypeVar("T")
 
@@ -55,29 +56,42 @@ def with_arrays_marked(values: Any) -> Any:
     def mark(_: str, leaf: Any) -> Any:
         return Placeholder(NUMPY_ARRAY, state=leaf) if isinstance(leaf, np.ndarray) else leaf
 
+    return map_saved(values, mark)
+
+
+def map_saved(values: Any, visit: Callable[[str, Any], Any]) -> Any:
+    """As `map_leaves`, with stand-ins for the types that have them. Raises `FormatError` past a limit."""
     try:
-        return map_leaves(values, mark, expand=encoded, visit_atoms=False)
+        count_plain_values(values)
+        return map_leaves(values, visit, expand=encoded, visit_atoms=False)
     except ValueError as error:
         raise FormatError(f"these values cannot be saved: {error}") from error
 
 
-def rebuilt(node: Any) -> Any:
+def rebuilt(tree: Any) -> Any:
     """Replace the placeholders whose types are known, innermost first."""
+    if type(tree) in ATOMS:
+        return tree
+    with collector_paused():
+        return _rebuilt(tree)
+
+
+def _rebuilt(node: Any) -> Any:
     if type(node) in ATOMS:
         return node
     if isinstance(node, dict):
         if are_atoms(node) and are_atoms(node.values()):
-            return copy.copy(node)
-        pairs = [(rebuilt(key), rebuilt(child)) for key, child in node.items()]
+            return node.copy() if type(node) is dict else copy.copy(node)
+        pairs = [(_rebuilt(key), _rebuilt(child)) for key, child in node.items()]
         node = copy.copy(node)
         node.clear()
         for key, child in pairs:
             node[key] = child
     elif type(node) in (list, tuple, set, frozenset):
-        return type(node)(node if are_atoms(node) else map(rebuilt, node))
+        return type(node)(node if are_atoms(node) else map(_rebuilt, node))
     elif isinstance(node, Placeholder):
-        state = rebuilt(node.state)
+        state = _rebuilt(node.state)
         if node.name in _DECODERS:
             return _DECODERS[node.name](state)
-        return standard_types.restored(Placeholder(node.name, rebuilt(node.args), state))
+        return standard_types.restored(Placeholder(node.name, _rebuilt(node.args), state))
     return node

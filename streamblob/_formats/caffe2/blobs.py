@@ -16,7 +16,7 @@ from ..._tensors.tree import MAX_VALUES, Placeholder
 from ...errors import TruncatedError
 from .. import note
 from ..base import SNIFF_BYTES, Input
-from . import messages, values
+from . import counting, messages, values
 from .chunks import Chunk, assemble, read_chunk
 from .messages import DELIMITED, Field
 
@@ -61,7 +61,9 @@ def parse_blob(source: Input) -> Manifest:
 
 def _records(source: Input) -> Iterator[tuple[bytes, int, int]]:
     at = 0
-    for _ in range(MAX_VALUES):
+    for count in range(MAX_VALUES):
+        if count == counting.SAMPLE and counting.has_more_than(MAX_VALUES, source, at, counting.walk_records):
+            break
         key_length, value_length = LENGTHS.unpack(source.read(at, LENGTHS.size))
         if key_length < 1 or value_length < 1:
             raise ValueError(f"byte {at} does not begin a minidb record")

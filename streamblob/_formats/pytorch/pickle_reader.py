@@ -12,7 +12,8 @@ import struct
 from typing import Any, NamedTuple
 
 from ..._cancellation import check_cancelled
-from .counting import Incomplete, Tally
+from ..._collector import collector_paused
+from .counting import Incomplete, require_short
 
 # A tensor takes about 30.
 MAX_INSTRUCTIONS = 16_000_000
@@ -127,6 +128,7 @@ _BININT1, _MARK, _TUPLE, _REDUCE, _BINPERSID, _STOP = (
 )
 
 
+@collector_paused()
 def read(data: bytes, at: int = 0, limit: int = MAX_INSTRUCTIONS) -> Graph:
     """The pickle that begins at `at`. Raises ValueError if malformed."""
     stack: list[Any] = []
@@ -134,8 +136,7 @@ def read(data: bytes, at: int = 0, limit: int = MAX_INSTRUCTIONS) -> Graph:
     memo: dict[int, Any] = {}
     references = []
     u32 = _U32.unpack_from
-    if len(data) - at > limit:
-        Tally(at, limit).require_within(data)
+    require_short(data, at, limit)
     try:
         while True:
             check_cancelled()

@@ -5,6 +5,7 @@ A placeholder is written only as a type that we know. Any other would become a c
 
 from __future__ import annotations
 
+import io
 import pickle as op
 import re
 from collections import Counter, OrderedDict, defaultdict
@@ -13,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from ..._collector import collector_paused
 from ..._tensors import serializers, standard_types, torch_layouts
 from ..._tensors.info import TensorInfo
-from ..._tensors.tree import NUMPY_ARRAY, Placeholder, Ref, map_leaves
+from ..._tensors.tree import NUMPY_ARRAY, Placeholder, Ref, are_atoms, map_leaves
 from ...errors import FormatError
 from .known import named
 from .views import STORAGE_DTYPES
@@ -24,11 +26,11 @@ _PROTOCOL = 2
 _STORAGE_KINDS = {dtype: kind for kind, dtype in STORAGE_DTYPES.items()}
 _QUANTIZED_KINDS = {kind.lower(): kind for kind in ("QInt8", "QUInt8", "QInt32", "QUInt4x2", "QUInt2x4")}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray)
-_NUMBERS = {type(None), bool, int, float}
 _FACTORIES = (list, dict, set, int, float)
 _NO_HOOKS = b"ccollections\nOrderedDict\n)R"
 
 
+@collector_paused()
 def dumps(tree: Any, tensors: Mapping[str, tuple[str, TensorInfo]]) -> bytes:
     """`tensors` has the key of each one's storage. Raises `FormatError` for what cannot be written."""
     return op.PROTO + bytes([_PROTOCOL]) + _Pickler(tensors).value(tree, "") + op.STOP
@@ -66,6 +68,16 @@ def _layout(name: str) -> bytes:
 class _Pickler:
     def __init__(self, tensors: Mapping[str, tuple[str, TensorInfo]]) -> None:
         self._tensors = tensors
+        self._pieces = io.BytesIO()
+        self._standard = op.Pickler(self._pieces, _PROTOCOL)
+        # With no memo, nothing is shared, which our reader allows only so much of.
+        self._standard.fast = True
+
+    def _flat(self, container: Any) -> bytes:
+        self._pieces.seek(0)
+        self._pieces.truncate()
+        self._standard.dump(container)
+        return self._pieces.getvalue()[2:-1]
 
     def value(self, value: Any, name: str) -> bytes:
         kind = type(value)
@@ -73,8 +85,12 @@ class _Pickler:
             return _plain(value)
         if kind is Ref:
             return self._tensor(*self._tensors[value.name])
-        if kind in (list, tuple) and _NUMBERS.issuperset(map(type, value)):
-            return _plain(value)
+        if (
+            kind in (list, tuple, dict)
+            and are_atoms(value)
+            and (kind is not dict or are_atoms(value.values()))
+        ):
+            return self._flat(value)
         if kind in (list, tuple, set, frozenset):
             items = [self.value(item, f"{name}{at}.") for at, item in enumerate(value)]
             if kind in (set, frozenset):

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
+from operator import length_hint
 from typing import Any
 
 from ..._cancellation import check_cancelled
+from ..._collector import collector_paused
 from ..._manifest import Entry, Manifest
 from ..._tensors.tree import (
     DROP,
@@ -40,13 +42,16 @@ _SETS = {"builtins.set": set, "builtins.frozenset": frozenset}
 _FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (list, dict, set, int, float)} | {
     "builtins.long": int
 }
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _MANY = 32
+_BETWEEN_LOOKS = 4096
 _MIN_REPEATS = 200_000
 _MIN_BYTES = 256 << 20
 # Python's dicts take quadratic time for keys that hash alike.
 _MAX_COLLISIONS = 16
 
 
+@collector_paused()
 def unfolded(root: Any, views: Views, pickle_bytes: int, rebuild: bool) -> Any:
     """The tree, with a `View` for each tensor."""
     return _Unfolder(views, pickle_bytes, rebuild).unfold(root, 0, 0)
@@ -80,6 +85,7 @@ class _Unfolder:
         self._repeats_left = _MIN_REPEATS + pickle_bytes // 4
         self._max_values = min(MAX_VALUES, 2 * (_MIN_REPEATS + pickle_bytes))
         self._values = self._tensors = self._cuts = 0
+        self._next_look = _BETWEEN_LOOKS
         # How many unknown objects, and how many repeats, enclose the present node.
         self._objects = self._repeats = 0
         # By id, which the graph keeps from being reused: whether the node may be unfolded again.
@@ -94,18 +100,32 @@ class _Unfolder:
         if self._values + values > self._max_values:
             raise ValueError(f"its pickle unfolds to more values than the limit of {self._max_values}")
 
-    def unfold(self, node: Any, depth: int, path: int) -> Any:
-        """`depth` counts as `map_leaves` does, and `path` is the length of the name that it will make."""
-        self._values += 1
-        if not self._values & 0xFFF:
+    def _count(self, values: int, depth: int) -> None:
+        self._values += values
+        if self._values >= self._next_look:
+            self._next_look = self._values - self._values % _BETWEEN_LOOKS + _BETWEEN_LOOKS
             check_cancelled()
             if self._tensors > MAX_TENSORS:
                 raise ValueError(f"its tensors are over the limit of {MAX_TENSORS}")
             self._admit(0)
-        if depth > MAX_NESTING:
+        if values and depth > MAX_NESTING:
             raise ValueError(f"values are nested more than {MAX_NESTING} deep")
         if self._repeats:
-            self._repeats_left -= 1
+            self._repeats_left -= values
+
+    def _took_atoms(self, nodes: Sequence[Any], depth: int, paths: int) -> bool:
+        """If all are atoms, does for them at once what `unfold` does for one. `paths` is their sum."""
+        if not _ATOMS.issuperset(map(type, nodes)):
+            return False
+        self._count(len(nodes), depth)
+        for node in nodes:
+            paths += node.bit_length() // 3 if type(node) is int else length_hint(node)
+        self._spend(paths)
+        return True
+
+    def unfold(self, node: Any, depth: int, path: int) -> Any:
+        """`depth` counts as `map_leaves` does, and `path` is the length of the name that it will make."""
+        self._count(1, depth)
         kind = type(node)
         self._spend(path + (len(node) if kind in (str, bytes, bytearray) else 0))
         if kind is Call:
@@ -175,10 +195,8 @@ class _Unfolder:
     def _each(self, nodes: Sequence[Any], depth: int, path: int) -> list[Any]:
         if len(nodes) > _MANY:
             self._admit(len(nodes))
-            if depth < MAX_NESTING and not self._repeats and _are_small_numbers(nodes):
-                self._values += len(nodes)
-                self._spend(len(nodes) * (path + 4))
-                return list(nodes)
+        if self._took_atoms(nodes, depth + 1, len(nodes) * (path + 4)):
+            return list(nodes)
         return [self.unfold(node, depth + 1, path + 4) for node in nodes]
 
     def _keys(self, nodes: list[Any], depth: int, path: int) -> tuple[list[Any], bool]:
@@ -186,11 +204,10 @@ class _Unfolder:
         tensors, cuts = self._tensors, self._cuts
         keys = self._each(nodes, depth, path)
         try:
-            hashes = Counter(hash(key) for key in keys if type(key) is not str)
+            # Objects that were distinct may have equal placeholders, and one would take the other's place.
+            is_usable = not _collide(keys) and len(set(keys)) == len(keys)
         except TypeError:
             return keys, False
-        # Objects that were distinct may have equal placeholders, and one would take the other's place.
-        is_usable = max(hashes.values(), default=0) <= _MAX_COLLISIONS and len(set(keys)) == len(keys)
         return keys, is_usable and (tensors, cuts) == (self._tensors, self._cuts)
 
     def _mapping(self, kind: Any, pairs: list[Any], depth: int, path: int) -> Any:
@@ -198,10 +215,13 @@ class _Unfolder:
         if not usable:
             values = self._each(pairs[1::2], depth + 2, path + 4)
             return Placeholder("builtins.dict", state=list(zip(keys, values, strict=True)))
-        mapping = kind()
-        for key, node in zip(keys, pairs[1::2], strict=True):
-            mapping[key] = self.unfold(node, depth + 1, path + 1 + len(f"{key}"))
-        return mapping
+        nodes, names = pairs[1::2], list(map(len, map(format, keys)))
+        if not self._took_atoms(nodes, depth + 1, len(nodes) * (path + 1) + sum(names)):
+            nodes = [
+                self.unfold(node, depth + 1, path + 1 + name) for name, node in zip(names, nodes, strict=True)
+            ]
+        mapping = dict(zip(keys, nodes, strict=True))
+        return mapping if kind is dict else kind(mapping)
 
     def _set(self, kind: Any, nodes: list[Any], depth: int, path: int) -> Any:
         members, usable = self._keys(nodes, depth, path)
@@ -238,11 +258,11 @@ class _Unfolder:
         return Placeholder(name or "operator.call", arguments, state)
 
 
-def _are_small_numbers(nodes: Sequence[Any]) -> bool:
-    kinds = set(map(type, nodes))
-    if kinds <= {float, bool, type(None)}:
-        return True
-    return kinds <= {int, float, bool} and max(map(abs, nodes)) < 1 << 64
+def _collide(keys: list[Any]) -> bool:
+    if len(keys) <= _MAX_COLLISIONS:
+        return False
+    hashes = Counter(hash(key) for key in keys if type(key) is not str)
+    return max(hashes.values(), default=0) > _MAX_COLLISIONS
 
 
 def _mirrors(pairs: Pairs | None, state: Any) -> bool:

@@ -13,7 +13,7 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..._manifest import Contents, Item, Storage
 from ..._tensors.dtypes import ELEMENT_SIZES
-from ..._tensors.tree import DROP, Ref, tensor_names
+from ..._tensors.tree import DROP, Ref, count_plain_values, tensor_names
 from ...errors import FormatError
 from .. import note
 from ..base import Writer, refuse_beyond_tensors
@@ -41,14 +41,15 @@ def _pickle_of(contents: Contents) -> bytes:
     return pickle_writer.dumps(flat if contents.tree is DROP else contents.tree, tensors)
 
 
-def _require_loadable(pickle: bytes) -> None:
+def _require_loadable(contents: Contents) -> None:
     """The reader has limits of its own, and counts keys too. Only reading tells whether a long one passes."""
-    if len(pickle) > _SHORT_PICKLE:
-        views = Views(lambda _, count, element_size: Storage(count * element_size))
-        try:
+    try:
+        count_plain_values(contents.tree, keys=True)
+        if len(pickle := _pickle_of(contents)) > _SHORT_PICKLE:
+            views = Views(lambda _, count, element_size: Storage(count * element_size))
             unfolded(pickle_reader.read(pickle).root, views, len(pickle), rebuild=False)
-        except ValueError as error:
-            raise FormatError(f"this PyTorch file could not be loaded again: {error}") from error
+    except ValueError as error:
+        raise FormatError(f"this PyTorch file could not be loaded again: {error}") from error
 
 
 class TorchWriter(Writer):
@@ -70,7 +71,7 @@ class TorchWriter(Writer):
     def check(cls, contents: Contents) -> None:
         refuse_beyond_tensors(Contents(contents.items), "a PyTorch file", _DTYPES)
         note.check(contents, "a PyTorch file")
-        _require_loadable(_pickle_of(contents))
+        _require_loadable(contents)
 
     @classmethod
     def adapt_metadata(cls, metadata: Mapping[str, Any]) -> dict[str, Any]:

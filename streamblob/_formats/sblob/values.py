@@ -5,12 +5,13 @@ from __future__ import annotations
 import base64
 import math
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from ..._collector import collector_paused
 from ..._tensors import serializers
 from ..._tensors.dtypes import ELEMENT_SIZES, dtype_name, numpy_dtype
 from ..._tensors.handles import is_tensor
@@ -28,6 +29,7 @@ _UNWRAP: dict[type, Callable[[Any], Any]] = {
 _MAPPINGS: dict[type, str] = {OrderedDict: "ordered_dict", Counter: "counter"}
 # Beyond this, JSON readers in other languages lose digits.
 _MAX_EXACT_INTEGER = 1 << 53
+_SEQUENCES = {list, tuple}
 _NUMBERS = {int, float}
 _OTHER_ATOMS = {type(None), bool, str}
 
@@ -42,31 +44,38 @@ def encode_metadata(metadata: Mapping[str, Any]) -> Any:
     return _encode(metadata, "", 0, _plain_metadata)
 
 
-def _is_json(value: Any) -> bool:
-    """Whether JSON holds it as it is. A NaN fails the comparison."""
-    kind = type(value)
-    return abs(value) <= _MAX_EXACT_INTEGER if kind in _NUMBERS else kind in _OTHER_ATOMS
+def _are_json(values: Iterable[Any]) -> bool:
+    """Whether JSON holds each as it is. A NaN fails the comparison."""
+    for value in values:
+        if (kind := type(value)) in _NUMBERS:
+            if not abs(value) <= _MAX_EXACT_INTEGER:
+                return False
+        elif kind not in _OTHER_ATOMS:
+            return False
+    return True
 
 
 def _encode(value: Any, name: str, depth: int, simplify: Callable[[Any, str], Any]) -> Any:
     if depth > MAX_NESTING:
         raise FormatError(f"{name[:200]!r} is nested more than {MAX_NESTING} deep, or contains itself")
-    kind, is_shallow = type(value), depth < MAX_NESTING
+    kind = type(value)
+    if kind in _SEQUENCES and depth < MAX_NESTING and _are_json(value):
+        return value if kind is list else {"tuple": value}
+    if kind is dict and depth < MAX_NESTING and _are_json(value) and _are_json(value.values()):
+        return {"dict": list(value.items())}
+    return value if _are_json((value,)) else _encode_by_kind(value, name, depth, simplify)
 
+
+def _encode_by_kind(value: Any, name: str, depth: int, simplify: Callable[[Any, str], Any]) -> Any:
     def child(item: Any, key: Any = DROP) -> Any:
-        if is_shallow and _is_json(item):
-            return item
         inner = name if key is DROP else f"{name}.{key}" if name else str(key)
         return _encode(item, inner, depth + 1, simplify)
 
-    if kind in (list, tuple):
-        is_plain = is_shallow and all(map(_is_json, value))
-        items = list(value if is_plain else map(child, value, range(len(value))))
+    if (kind := type(value)) in _SEQUENCES:
+        items = list(map(child, value, range(len(value))))
         return items if kind is list else {"tuple": items}
     if kind is Ref:
         return {"tensor": value.name}
-    if _is_json(value):
-        return value
     if kind is int:
         return {"int": hex(value)}
     if kind is float:
@@ -79,7 +88,6 @@ def _encode(value: Any, name: str, depth: int, simplify: Callable[[Any, str], An
         # Sorted, so that equal values give equal files.
         return {kind.__name__: sorted(map(child, value), key=repr)}
     if kind is dict or isinstance(value, Mapping):
-        # The collector soon stops tracking a tuple of atoms, and never a list.
         pairs = [(child(key, "<a key>"), child(item, key)) for key, item in value.items()]
         if kind is OrderedDict and hasattr(value, "_metadata"):
             return {"state_dict": [pairs, child(value._metadata)]}
@@ -122,9 +130,14 @@ def _plain(value: Any, what: str, cure: str) -> Any:
     raise FormatError(f"{what} is a {kind.__module__}.{kind.__qualname__}, which .sblob cannot hold {cure}")
 
 
-def decode(node: Any) -> Any:
+@collector_paused()
+def decode(tree: Any) -> Any:
+    return _decode(tree)
+
+
+def _decode(node: Any) -> Any:
     if isinstance(node, list):
-        return node if are_atoms(node) else [decode(item) for item in node]
+        return node if are_atoms(node) else [_decode(item) for item in node]
     if isinstance(node, dict):
         ((tag, body),) = node.items()
         if tag not in _DECODERS:
@@ -140,12 +153,12 @@ def _base64(data: bytes | bytearray) -> str:
 def _pairs(body: Any) -> dict[Any, Any]:
     if are_atoms(chain.from_iterable(body)):
         return dict(body)
-    return {decode(key): decode(item) for key, item in body}
+    return {_decode(key): _decode(item) for key, item in body}
 
 
 def _state_dict(body: Any) -> Any:
     state: Any = OrderedDict(_pairs(body[0]))
-    state._metadata = decode(body[1])
+    state._metadata = _decode(body[1])
     return state
 
 
@@ -158,17 +171,17 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "tensor": lambda name: Ref(str(name)),
     "int": lambda text: int(text, 16),
     "float": float,
-    "complex": lambda parts: complex(*decode(parts)),
+    "complex": lambda parts: complex(*_decode(parts)),
     "bytes": base64.b64decode,
     "bytearray": lambda text: bytearray(base64.b64decode(text)),
-    "tuple": lambda items: tuple(decode(items)),
-    "set": lambda items: set(decode(items)),
-    "frozenset": lambda items: frozenset(decode(items)),
+    "tuple": lambda items: tuple(_decode(items)),
+    "set": lambda items: set(_decode(items)),
+    "frozenset": lambda items: frozenset(_decode(items)),
     "dict": _pairs,
     "ordered_dict": lambda pairs: OrderedDict(_pairs(pairs)),
     "counter": lambda pairs: Counter(_pairs(pairs)),
     "default_dict": lambda body: defaultdict(_FACTORIES[body[1]], _pairs(body[0])),
     "state_dict": _state_dict,
-    "object": lambda body: Placeholder(str(body[0]), tuple(decode(body[1])), decode(body[2])),
+    "object": lambda body: Placeholder(str(body[0]), tuple(_decode(body[1])), _decode(body[2])),
     "scalar": _scalar,
 }

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
+from ..._collector import collector_paused
 from ..._manifest import Contents, Item
 from ..._native import MAX_PACKED, RAW
 from ..._tensors.tree import DROP
@@ -125,6 +126,7 @@ def describe(item: Item) -> dict[str, Any]:
     return described
 
 
+@collector_paused()
 def index_of(contents: Contents, tensors: list[dict[str, Any]], blocks: bytes | None = None) -> bytes:
     """`blocks` are those of a delta."""
     index: dict[str, Any] = {"tensors": tensors, "metadata": values.encode_metadata(contents.metadata)}
@@ -147,4 +149,4 @@ def limit_index(length: int) -> None:
 
 
 def as_json(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    return json.dumps(value, separators=(",", ":"), check_circular=False).encode()
