@@ -137,7 +137,9 @@ def load_from(
             metadata, tree = catalog.metadata, DROP if request.renames else catalog.tree
             outputs = await in_worker(request.outputs, catalog)
             # In the order of the result, which each batch then fills in.
-            tensors.update(dict.fromkeys(islice(request.keys, len(tensors), None)))
+            tensors.update(
+                dict.fromkeys(islice(request.keys, len(tensors), None)) if tensors else request.keys
+            )
             caller = request.placement.caller
             if mapped:
                 views, outputs = await map_outputs(catalog, outputs, caller, request.tuning, request.meter)
@@ -154,7 +156,7 @@ def load_from(
             # From a pipe, the saved order is known only at the end.
             saved = tensor_names(tree) if tree is not DROP and request.is_open_ended else {}
             ordered = {key: tensors[key] for key in saved if key in tensors} | tensors if saved else tensors
-            return Weights(ordered.items(), origin.report(request.meter), dict(metadata), tree)
+            return Weights(ordered, origin.report(request.meter), dict(metadata), tree)
         finally:
             tensors.clear()
 

@@ -26,7 +26,11 @@ class Weights(dict[str, Any]):
     """
 
     def __init__(
-        self, tensors: Iterable[tuple[str, Any]], report: Report, metadata: dict[str, Any], tree: Any = DROP
+        self,
+        tensors: Mapping[str, Any] | Iterable[tuple[str, Any]],
+        report: Report,
+        metadata: dict[str, Any],
+        tree: Any = DROP,
     ) -> None:
         super().__init__(tensors)
         self.report = report

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._tensors.dtypes import numpy_dtype, raw_dtype
-from .._tensors.info import TensorInfo, dense_strides
+from .._tensors.info import Shape, TensorInfo, dense_strides
 from .._tensors.memory import Memory
 from ..errors import DeviceError
 from . import cuda
@@ -19,6 +20,9 @@ from .placement import Place
 
 # From the bytes that are set aside for a tensor, if any, to its array and address.
 _Maker = Callable[[NDArray[np.uint8] | None], tuple[Any, int]]
+
+# A tiny tensor that is kept holds on to its block, so a block is no more than a page.
+_TINY_BYTES, _BLOCK_BYTES, _TINY_ALIGNMENT, _MANY = 1024, 4096, 16, 256
 
 
 def allocate(info: TensorInfo, place: Place, caller: Caller) -> Memory:
@@ -36,7 +40,8 @@ def allocate_all(
     shares: Mapping[int, NDArray[np.uint8]],
 ) -> tuple[list[Any], list[int]]:
     """An array and its address for each name. `shares` are the bytes of those that lie in a slab."""
-    makers = {number: _maker(info, place, caller) for number, (info, place) in kinds.items()}
+    counts = Counter(kind)
+    makers = {number: _maker(info, place, caller, counts[number]) for number, (info, place) in kinds.items()}
     arrays: list[Any] = []
     addresses: list[int] = []
     try:
@@ -53,7 +58,7 @@ def allocate_all(
     return arrays, addresses
 
 
-def _maker(info: TensorInfo, place: Place, caller: Caller) -> _Maker:
+def _maker(info: TensorInfo, place: Place, caller: Caller, count: int) -> _Maker:
     shape, is_numpy = info.shape, place.framework == "numpy"
     dtype = numpy_dtype(info.dtype) if is_numpy and not place.holds_bits else raw_dtype(info.dtype)
     strides = dense_strides(shape, info.dim_order, info.element_size) if info.nbytes else None
@@ -76,7 +81,24 @@ def _maker(info: TensorInfo, place: Place, caller: Caller) -> _Maker:
         array = _cupy_array(info, place.gpu, caller)
         return array, array.data.ptr
 
-    return numpy_array if is_numpy and place.is_pageable else any_array
+    if not (is_numpy and place.is_pageable):
+        return any_array
+    # A block has one dimension more, and NumPy 1 allows 32.
+    if strides is not None and info.nbytes <= _TINY_BYTES and count >= _MANY and info.ndim < 32:
+        tiny = _tiny_arrays(shape, dtype, strides, info.nbytes)
+        return lambda ours: numpy_array(ours) if ours is not None else next(tiny)
+    return numpy_array
+
+
+def _tiny_arrays(shape: Shape, dtype: Any, strides: Shape, nbytes: int) -> Iterator[tuple[Any, int]]:
+    """They share blocks, since asking an array for its address takes longer than all else that it needs."""
+    room = nbytes + -nbytes % _TINY_ALIGNMENT
+    count = _BLOCK_BYTES // room
+    indexes = [(at, ...) for at in range(count)]
+    while True:
+        block = np.ndarray((count, *shape), dtype, np.empty(_BLOCK_BYTES, np.uint8), 0, (room, *strides))
+        first = block.ctypes.data
+        yield from zip(map(block.__getitem__, indexes), range(first, first + count * room, room), strict=True)
 
 
 def _cupy_array(info: TensorInfo, gpu: int, caller: Caller) -> Any:

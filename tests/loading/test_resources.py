@@ -135,3 +135,17 @@ def test_the_kernel_may_not_refill_a_loads_pages(zeros):
     )
     (flags,) = (flags for start, end, flags in mappings if int(start, 16) <= address < int(end, 16))
     assert "nh" in flags.split() and not kept.any()
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3, 5), (256,), (257,)])
+def test_each_of_many_tiny_tensors_has_its_own_bytes_and_holds_a_page_at_most(tmp_path, shape):
+    chance = np.random.default_rng(0)
+    saved = {f"t{n}": chance.standard_normal(shape, np.float32).T for n in range(700)}
+    sb.sync.save(tmp_path / "tiny.sblob", saved)
+    loaded = sb.sync.load(tmp_path / "tiny.sblob")
+    for name, array in loaded.items():
+        assert type(array) is np.ndarray
+        assert (array.strides, array.ctypes.data % 16) == (saved[name].strides, 0)
+        assert (array if array.base is None else array.base).nbytes <= 4096
+        array += 1
+    assert_same(loaded, {name: np.asarray(array + 1) for name, array in saved.items()})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..._collector import collector_paused
 from ..._manifest import Manifest
 from ...errors import TruncatedError
 from ..base import Input, limit_tensors
@@ -34,28 +35,34 @@ def parse(source: Input) -> Manifest:
     text, blocks = inflated_index(payload) if kind == Kind.DELTA_INDEX else (payload, None)
     # Parsing so many would take long. Inside a JSON string these quotes are escaped.
     limit_tensors(text.count(b'{"names":['))
-    index = parse_index(text)
-    if blocks is not None:
-        manifest, end = manifest_of_delta(source.name, base, index["tensors"], blocks)
-    else:
-        manifest, end = _manifest_of_whole(source, index["tensors"], preamble.version)
+    with collector_paused():
+        manifest, end, empty = _from_index(parse_index(text), source.name, preamble.version, base, blocks)
     if end != index_at:
         raise ValueError(f"its records end at byte {end} and its index starts at {index_at}")
+    # An empty tensor gives a load no reason to read its record.
+    for names, start, stop in empty if source.verify else ():
+        checked_payload(source.read(start, stop - start), Kind.TENSOR, start, source.name, names)
     manifest.checked, manifest.save_id = source.verify, preamble.save_id or None
-    add_values(manifest, index)
     return manifest
 
 
-def _manifest_of_whole(source: Input, descriptions: list[Any], version: int) -> tuple[Manifest, int]:
-    manifest, starts = manifest_of(descriptions, PREAMBLE_BYTES, version)
-    for number, described in enumerate(descriptions if source.verify else ()):
-        if len(described["records"]) == 2:
-            # An empty tensor gives a load no reason to read its record.
-            start, end = starts[number : number + 2].tolist()
-            checked_payload(
-                source.read(start, end - start), Kind.TENSOR, start, source.name, described["names"]
-            )
-    return manifest, int(starts[-1])
+def _from_index(
+    index: Any, name: str, version: int, base: bytes, blocks: bytes | None
+) -> tuple[Manifest, int, list[tuple[list[str], int, int]]]:
+    """Also where the records end, and the names and the bytes of those of empty tensors."""
+    descriptions, empty = index["tensors"], []
+    if blocks is not None:
+        manifest, end = manifest_of_delta(name, base, descriptions, blocks)
+    else:
+        manifest, starts = manifest_of(descriptions, PREAMBLE_BYTES, version)
+        end = int(starts[-1])
+        empty = [
+            (described["names"], int(starts[at]), int(starts[at + 1]))
+            for at, described in enumerate(descriptions)
+            if len(described["records"]) == 2
+        ]
+    add_values(manifest, index)
+    return manifest, end, empty
 
 
 def _read_index(source: Input, *, size_is_known: bool) -> tuple[int, Kind, bytes]:

@@ -109,12 +109,10 @@ def _pairs(descriptions: list[Any], member: str, *, least: int) -> tuple[Ints, I
     """Of a member that lists pairs: all the firsts, all the seconds, and each list's count past `least`."""
     lists = list(map(itemgetter(member), descriptions))
     numbers, doubled = list(chain.from_iterable(lists)), np.fromiter(map(len, lists), np.int64, len(lists))
-    are_words = (
-        set(map(type, numbers)) <= {int} and 0 <= min(numbers, default=0) <= max(numbers, default=0) < 1 << 32
-    )
-    if not are_words or (doubled < 2 * least).any() or (doubled % 2).any():
+    words = np.fromiter(numbers, np.int64, len(numbers)) if set(map(type, numbers)) <= {int} else None
+    if words is None or (words >> 32).any() or (doubled < 2 * least).any() or (doubled % 2).any():
         raise ValueError(f"its lists of {member} are malformed")
-    firsts, seconds = np.array(numbers, np.int64).reshape(-1, 2).T
+    firsts, seconds = words.reshape(-1, 2).T
     return firsts, seconds, doubled // 2 - least
 
 
