@@ -102,7 +102,8 @@ async def map_in_workers(function: Callable[[T], R], items: Sequence[T], workers
             check_cancelled()
             results[position] = function(items[position])
 
-    await together([partial(in_worker, work)] * min(workers, len(items)))
+    count = min(workers, len(items))
+    await (in_worker(work) if count == 1 else together([partial(in_worker, work)] * count))
     return results
 
 

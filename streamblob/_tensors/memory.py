@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,15 +74,13 @@ class Memory(NamedTuple):
     @property
     def lead(self) -> int:
         """How far negative strides reach before the first element."""
-        return -sum(
-            (size - 1) * step for size, step in zip(self.shape, self.strides, strict=True) if step < 0 < size
-        )
+        return _footprint(self.shape, self.strides, self.dtype).lead
 
     @property
     def span(self) -> Span:
         """All the bytes that it reaches, gaps included."""
-        lead = self.lead
-        return Span(self.address - lead, lead + reach(self.shape, self.strides, self.element_size), self.gpu)
+        lead, length, _ = _footprint(self.shape, self.strides, self.dtype)
+        return Span(self.address - lead, length, self.gpu)
 
     def is_dense(self, dim_order: Shape) -> bool:
         dense = dense_strides(self.shape, dim_order, self.element_size)
@@ -89,11 +88,7 @@ class Memory(NamedTuple):
 
     def overlaps_itself(self) -> bool:
         """Whether two elements may share an address, as in a broadcast view."""
-        dims = sorted(
-            ((abs(s), n) for s, n in zip(self.strides, self.shape, strict=True) if n > 1), reverse=True
-        )
-        sizes, strides = [size for _, size in dims], [stride for stride, _ in dims]
-        return 0 not in self.shape and not is_ascending(sizes, strides, self.element_size)
+        return _footprint(self.shape, self.strides, self.dtype).may_overlap
 
     def host_bytes(self) -> memoryview:
         """All bytes from the first element on, gaps included."""
@@ -104,6 +99,22 @@ class Memory(NamedTuple):
         if not length:
             return memoryview(bytearray())
         return np.asarray(_Exposed(self.owner, self.address, (length,), None, "|u1")).data
+
+
+class _Footprint(NamedTuple):
+    lead: int
+    length: int
+    may_overlap: bool
+
+
+@lru_cache(maxsize=4096)
+def _footprint(shape: Shape, strides: Shape, dtype: str) -> _Footprint:
+    """Cached, since a model has many tensors and few layouts."""
+    width = ELEMENT_SIZES[dtype]
+    lead = -sum((size - 1) * step for size, step in zip(shape, strides, strict=True) if step < 0 < size)
+    dims = sorted(((abs(step), n) for step, n in zip(strides, shape, strict=True) if n > 1), reverse=True)
+    is_apart = 0 in shape or is_ascending([n for _, n in dims], [step for step, _ in dims], width)
+    return _Footprint(lead, lead + reach(shape, strides, width), not is_apart)
 
 
 def framework_of(value: Any) -> str | None:
