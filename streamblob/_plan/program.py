@@ -9,6 +9,7 @@ import numpy as np
 
 from .._columns import ranges
 from .._native import CHECK, MOVE, READ, Ints, Table, table
+from .._tensors.ties import numbered
 
 NO_CHECKS, NO_MOVES = table(CHECK, 0), table(MOVE, 0)
 
@@ -46,9 +47,9 @@ class Program(NamedTuple):
             for read in cuts.of(start, end)
         ]
         starts, lengths = np.array(reads, np.int64).reshape(-1, 2).T
-        sources, source = np.unique(np.searchsorted(bases, starts, "right") - 1, return_inverse=True)
+        source, sources = numbered((bases.searchsorted(starts, "right") - 1).tolist())
         return cls._linked(
-            sources.tolist(),
+            sources,
             table(READ, len(reads), source=source, start=starts, length=lengths),
             checks,
             moves,
@@ -65,6 +66,8 @@ class Program(NamedTuple):
 
     def side_by_side(self, run: int) -> Program:
         """Takes `run` reads from each source in turn, so that shards on several disks or servers all work."""
+        if len(self.sources) < 2:
+            return self
         source = self.reads["source"]
         turn = (np.arange(len(source)) - np.searchsorted(source, source)) // run
         return self._replace(reads=self.reads[np.argsort(turn, kind="stable")])
@@ -90,9 +93,12 @@ def _ascending(rows: Table) -> Table:
     return rows if (starts[1:] >= starts[:-1]).all() else rows.take(np.argsort(starts, kind="stable"))
 
 
-def _group_starts(starts: Ints, reach: Ints, gap: int) -> Ints:
-    """Which of the ascending ranges begin more than `gap` after the furthest `reach` of those before."""
-    return np.flatnonzero(np.append(True, starts[1:] > reach[:-1] + gap)[: len(starts)])
+def _groups(starts: Ints, ends: Ints, gap: int) -> tuple[Ints, Ints]:
+    """Of ascending ranges, joined where at most `gap` bytes lie between: each group's first, and its end."""
+    reach, is_edge = np.maximum.accumulate(ends), np.ones(len(starts) + 1, bool)
+    is_edge[1:-1] = starts[1:] > reach[:-1] + gap
+    (edges,) = is_edge.nonzero()
+    return edges[:-1], reach[edges[1:] - 1]
 
 
 def _merged(gap: int, *tables: Table) -> tuple[Ints, Ints]:
@@ -101,10 +107,9 @@ def _merged(gap: int, *tables: Table) -> tuple[Ints, Ints]:
         np.concatenate([each["start"] for each in tables]),
         np.concatenate(list(map(_ends, tables))),
     )
-    order = np.argsort(starts, kind="stable")
-    starts, reach = starts[order], np.maximum.accumulate(ends[order])
-    first = _group_starts(starts, reach, gap)
-    return starts[first], reach[np.roll(first, -1) - 1]
+    order = starts.argsort(kind="stable")
+    first, ends = _groups(starts[order], ends[order], gap)
+    return starts[order[first]], ends
 
 
 def _covering(checks: Table, starts: Ints, ends: Ints) -> Table:
@@ -131,16 +136,18 @@ class _Elements(NamedTuple):
 
     @classmethod
     def of(cls, moves: Table) -> _Elements:
-        moves = _ascending(moves[(moves["width"] > 1) | (moves["encoding"] != 0)])
-        is_whole = moves["encoding"] != 0
-        starts, reach = moves["start"], np.maximum.accumulate(_ends(moves))
+        (rows,) = ((moves["width"] > 1) | (moves["encoding"] != 0)).nonzero()
+        if not len(rows):
+            return cls(rows, rows, rows, rows, NO_MOVES)
+        moves = _ascending(moves.take(rows))
+        is_whole, starts = moves["encoding"] != 0, moves["start"]
         widths = np.where(is_whole, moves["length"], moves["width"])
-        first = _group_starts(starts, reach, -1)
+        first, ends = _groups(starts, _ends(moves), -1)
         group = np.searchsorted(first, np.arange(len(moves)), "right") - 1
         origins = starts - moves["skip"] * ~is_whole
         widest = np.lexsort((-widths, group))[first]
         out_of_step = moves[(origins - origins[widest][group]) % widths != 0]
-        return cls(starts[first], reach[np.roll(first, -1) - 1], origins[widest], widths[widest], out_of_step)
+        return cls(starts[first], ends, origins[widest], widths[widest], out_of_step)
 
 
 def out_of_step(moves: Table) -> set[int]:

@@ -72,7 +72,9 @@ async def scan_all(
     remote = any(catalog.sources.remote for catalog in catalogs)
     workers = _REMOTE_WORKERS if remote else min(_LOCAL_WORKERS, max(2, usable_cores()))
     tasks = min(_BUFFERS // len(catalogs), _BUFFERS if remote else max(2, usable_cores()))
-    tuning = replace(tuning or Tuning(), workers=(tuning and tuning.workers) or workers)
+    tuning = tuning or Tuning()
+    # Such runs make one batch of a buffer.
+    tuning = replace(tuning, workers=tuning.workers or workers, run_size=tuning.run_size or _BUFFER_BYTES)
     runs = _runs(catalogs, scans)
 
     async def work() -> None:
