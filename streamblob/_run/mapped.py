@@ -21,6 +21,9 @@ from .._tuning import Tuning
 from .._workers import in_worker
 from .file_checksums import check_all
 
+# Early safetensors files align nothing. Copying all of one would leave nothing to share.
+_MOST_COPIED_TO_ALIGN = 16 << 20
+
 
 async def map_outputs(
     catalog: Catalog, outputs: Outputs, caller: Caller, tuning: Tuning | None, meter: Meter
@@ -45,7 +48,9 @@ class _Mapping:
         addresses[list(self.files)] = [data.ctypes.data for data in self.files.values()]
         widths = np.array([form.info.element_size for form in outputs.forms], np.int64)[outputs.form]
         starts = addresses[numbers] + self._starts(outputs)
-        fits &= (addresses[numbers] > 0) & (starts % widths == 0)
+        fits &= addresses[numbers] > 0
+        if outputs.nbytes[misaligned := fits & (starts % widths != 0)].sum() <= _MOST_COPIED_TO_ALIGN:
+            fits &= ~misaligned
         self.outputs, self.rest = outputs[np.flatnonzero(fits)], outputs[np.flatnonzero(~fits)]
         self._numbers = numbers[fits]
 

@@ -102,3 +102,27 @@ def test_bytes_are_copied_and_a_gpu_is_refused(path):
     assert_same(weights, TENSORS)
     with pytest.raises(ValueError, match="mapped=True is for"):
         sb.sync.load(path, mapped=True, device="cuda")
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+@pytest.mark.parametrize(("rows", "is_view"), [(4096, False), (4097, True)])
+def test_misaligned_tensors_are_copied_unless_they_are_much(tmp_path, framework, rows, is_view):
+    saved = {"w": np.random.default_rng(0).standard_normal((rows, 1024), np.float32)}
+    data = safetensors.torch.save({"w": torch.from_numpy(saved["w"])})
+    end = 8 + int.from_bytes(data[:8], "little")
+    path = tmp_path / "early.safetensors"
+    path.write_bytes((end - 7).to_bytes(8, "little") + data[8:end] + b" " + data[end:])
+    sb.sync.seal(path)
+    weights = sb.sync.load(path, mapped=True, framework=framework, verify="require")
+    assert is_view_of(path, weights["w"]) == is_view
+    assert_same(weights, saved)
+    assert np.array_equal(weights["w"] * 2, saved["w"] * 2)
+
+    sb.sync.save(tmp_path / "packed.sblob", dict(weights), compress=True)
+    sb.sync.save(tmp_path / "delta.sblob", {"w": -saved["w"]}, base=dict(weights))
+    halved = {"w": np.empty((rows, 1024), np.float16)}
+    sb.sync.load_into(weights, halved)
+    assert_same(halved, {"w": saved["w"].astype(np.float16)})
+    assert_same(sb.sync.load(tmp_path / "packed.sblob"), saved)
+    sb.sync.update(tmp_path / "delta.sblob", weights)
+    assert_same(weights, {"w": -saved["w"]})
