@@ -8,6 +8,7 @@ import os
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 
 import ml_dtypes
 import numpy as np
@@ -83,10 +84,13 @@ def one_core(folder, options):
         with open(os.devnull, "wb") as nowhere:
             sb.sync.save(nowhere, model, compress=True, tuning=one)
 
-    rivals = {
-        "pack": save,
-        "unpack": partial(sb.sync.load, packed(model), verify="require", tuning=one),
-    }
+    def load():
+        weights = sb.sync.load(stored, verify="require", tuning=one)
+        decoding.append(weights.report.stages["copy"])
+        return weights
+
+    stored, decoding = packed(model), []
+    rivals = {"pack": save, "unpack": load}
     inputs = []
     for peer, (pack, unpack) in peers("bfloat16").items():
         rivals[f"{peer} pack"] = lambda pack=pack: pack(inputs[0])
@@ -104,6 +108,9 @@ def one_core(folder, options):
     for job, least in (("unpack", 3), ("pack", 4)):
         if f"ZipNN {job}" in seconds:
             verdict(f"{job}, against ZipNN", seconds[f"ZipNN {job}"] / seconds[job], at_least=least)
+    if "ZipNN unpack" in seconds:
+        ratio = seconds["ZipNN unpack"] / median(decoding)
+        verdict("of that load, unpacking into fresh memory alone", ratio, at_least=3)
 
 
 def saved_both_ways(folder, model):

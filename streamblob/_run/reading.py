@@ -208,7 +208,7 @@ class Reading:
         batches: Iterator[Filled]
         if isinstance(catalog, Chain):
             # A batch is patched by one worker, and takes as long to plan as a run takes to read.
-            limits = (limit * (1 if self._read_ahead else 2) for limit in limits)
+            limits = (limit * (1 if self._read_ahead else min(2 + at, 4)) for at, limit in enumerate(limits))
             batches = (Rebuilt(catalog, outputs[part], size, warnings) for part in cut(self._held, limits))
         else:
             batches = (

@@ -23,16 +23,12 @@ from .._run.read_ahead import ReadAhead
 from .._run.reading import Filled, Reading
 from .._tensors.info import TensorInfo
 from .._tensors.memory import Memory
-from .._tuning import Sizes
 from .._workers import entered, in_worker
 from ..errors import FormatError, some_of
 from .commit import new_file
 from .destination import Destination, Fill
 from .differing import write_differences
 from .values import Values
-
-# Host memory is compared where it lies, so more at a time costs little memory, and less Python.
-_COMPARED_AT_ONCE = 16 << 20
 
 
 class Base(NamedTuple):
@@ -65,9 +61,7 @@ class DeltaDestination(Destination):
     async def _write_once(
         self, location: Location, contents: Contents, fill: Fill, caller: Caller, meter: Meter
     ) -> None:
-        on_host = not self.gpus and all(item.info.device == "cpu" for item in contents.items)
-        is_free = on_host and not (self.tuning and self.tuning.buffer_size)
-        sizes = Sizes.of(self.tuning, chunk_size=_COMPARED_AT_ONCE if is_free else MAX_PACKED)
+        sizes = self._sizes(contents, MAX_PACKED, at_once=True)
         async with (
             self._open_base(meter) as base,
             entered(sizes.transfers(caller)) as transfers,

@@ -33,6 +33,7 @@ Write = Callable[[Sequence[tuple[Item, Memory]]], Awaitable[None]]
 Fill = Callable[[Sequence[Item], Write], Awaitable[None]]
 
 _DEFAULT_SHARD_BYTES = 5 * 10**9
+_BYTES_AT_ONCE = 16 << 20
 _FILE_SUFFIX = re.compile(r".+\.[A-Za-z][A-Za-z0-9]*")
 
 
@@ -175,10 +176,19 @@ class Destination:
             except UploadInterrupted:
                 meter.done = done
 
+    def _sizes(self, contents: Contents, chunk_size: int, *, at_once: bool) -> Sizes:
+        """`at_once` is for a save that waits on the CPU, of which Python takes less with large buffers."""
+        on_host = not self.gpus and all(item.info.device == "cpu" for item in contents.items)
+        if at_once and on_host and not (self.tuning and self.tuning.buffer_size):
+            chunk_size = max(chunk_size, _BYTES_AT_ONCE)
+        return Sizes.of(self.tuning, chunk_size=chunk_size)
+
     async def _write_once(
         self, location: Location, contents: Contents, fill: Fill, caller: Caller, meter: Meter
     ) -> None:
-        sizes = Sizes.of(self.tuning, chunk_size=contents.chunk_size or self.writer.default_chunk_size)
+        sizes = self._sizes(
+            contents, contents.chunk_size or self.writer.default_chunk_size, at_once=contents.compress
+        )
         async with (
             entered(sizes.transfers(caller)) as transfers,
             entered(new_file(location, self.format)) as file,
