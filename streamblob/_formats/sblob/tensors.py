@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -109,7 +110,10 @@ def _pairs(descriptions: list[Any], member: str, *, least: int) -> tuple[Ints, I
     """Of a member that lists pairs: all the firsts, all the seconds, and each list's count past `least`."""
     lists = list(map(itemgetter(member), descriptions))
     numbers, doubled = list(chain.from_iterable(lists)), np.fromiter(map(len, lists), np.int64, len(lists))
-    words = np.fromiter(numbers, np.int64, len(numbers)) if set(map(type, numbers)) <= {int} else None
+    words = None
+    if set(map(type, numbers)) <= {int}:
+        with suppress(OverflowError):
+            words = np.fromiter(numbers, np.int64, len(numbers))
     if words is None or (words >> 32).any() or (doubled < 2 * least).any() or (doubled % 2).any():
         raise ValueError(f"its lists of {member} are malformed")
     firsts, seconds = words.reshape(-1, 2).T
