@@ -17,6 +17,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 FEATURES = [1.0, 2.0, 3.0, 4.0]
 
 
+@pytest.mark.slow
 def test_the_server_follows_a_trainer_and_passes_over_a_bad_step(tmp_path, monkeypatch, caplog):
     def answer_of(step):
         model = example["make_model"]().bfloat16()

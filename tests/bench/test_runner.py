@@ -107,6 +107,7 @@ def nested_sblob(folder):
         lambda folder: sharded(folder) / ".." / "given",
     ],
 )
+@pytest.mark.slow
 def test_a_source_gets_a_verified_row_and_is_left_as_it_was(make, tmp_path, monkeypatch):
     source = make(tmp_path / "given")
     before = state_of(tmp_path / "given")

@@ -146,6 +146,7 @@ def test_a_real_gpu_passes_the_trial():
 
 
 @pytest.mark.parametrize("architecture", ["75", "90"])
+@pytest.mark.slow
 def test_nvrtc_compiles_the_kernel(architecture):
     pytest.importorskip("cupy")
     pytest.importorskip("nvidia.cu13", reason="needs NVRTC")

@@ -172,6 +172,7 @@ async def test_seal_and_verify(case, path):
     assert_same(await sb.load(path, format=case.named, verify="require", tuning=TINY), case.tensors)
 
 
+@pytest.mark.slow
 async def test_once_sealed_no_flipped_bit_gives_wrong_values(case, path):
     await sb.seal(path, format=case.named)
     size = path.stat().st_size
@@ -188,6 +189,7 @@ async def test_once_sealed_no_flipped_bit_gives_wrong_values(case, path):
     assert mismatches >= 5
 
 
+@pytest.mark.slow
 async def test_a_cut_file_gives_our_own_error(case, path):
     whole = path.read_bytes()
     size = len(whole)

@@ -19,11 +19,13 @@ def attempt_all(trials, seeds):
 
 
 @FEW_AND_MORE
+@pytest.mark.slow
 def test_a_mutated_file_loads_or_gives_our_own_error(tmp_path, seeds):
     attempt_all(fuzzing.trials(tmp_path), seeds)
 
 
 @FEW_AND_MORE
+@pytest.mark.slow
 def test_a_mutated_series_or_cache_gives_no_wrong_values(tmp_path, seeds):
     with WebServer() as web:
         attempt_all(fuzzed_folders.trials(tmp_path, web), seeds)

@@ -146,6 +146,7 @@ async def test_later_parts_may_have_the_default_alignment(tmp_path):
 
 
 @pytest.mark.parametrize("alignment", [None, 256])
+@pytest.mark.slow
 async def test_a_cut_part_is_never_read_at_another_alignment(tmp_path, alignment):
     parts = write_split(tmp_path, alignment)
     whole = parts[2].read_bytes()

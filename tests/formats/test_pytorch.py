@@ -339,6 +339,7 @@ def test_a_flipped_bit_in_a_name_is_a_checksum_error():
     assert list(load(data, verify="off")) == ["weighu"]
 
 
+@pytest.mark.slow
 def test_flipped_bits_in_the_zips_own_headers():
     tensors = {"a": torch.arange(4.0), "b": torch.arange(4.0) + 1}
     assert_flips_are_harmless_or_caught(saved(tensors), tensors)
@@ -421,6 +422,7 @@ def test_safetensors_whose_length_looks_like_a_pickle():
     assert registry.parse(Input(io.BytesIO(data), len(data)))[0].name == "safetensors"
 
 
+@pytest.mark.slow
 def test_loading_needs_no_torch(tmp_path):
     torch.save({"w": torch.arange(3).bfloat16(), "dtype": torch.float16}, tmp_path / "model.pt")
     script = (

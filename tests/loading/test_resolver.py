@@ -77,6 +77,7 @@ def steps(model, folder, elsewhere):
 @pytest.mark.parametrize(
     "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 24))]
 )
+@pytest.mark.slow
 def test_after_any_saves_we_load_what_transformers_does_or_name_the_cause(tmp_path, seed):
     choose, folder, history = random.Random(seed).choice, tmp_path / "m", []
     torch.manual_seed(seed)

@@ -218,6 +218,7 @@ def test_a_failed_sync_leaves_the_old_file_sealed(tmp_path, disk):
     assert version_at(path) == 1 and os.listdir(tmp_path) == [path.name]
 
 
+@pytest.mark.slow
 def test_a_save_that_overtakes_another_at_every_step(target, disk, monkeypatch):
     monkeypatch.setattr(Turn, "_overlaps", lambda *_: False)  # As if they were two processes'.
     for step in itertools.count():

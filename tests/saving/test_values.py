@@ -325,6 +325,7 @@ def test_refusals_come_by_name_before_anything_is_written(tmp_path, target, valu
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_an_index_that_could_not_be_read_back_is_refused_at_once(tmp_path):
     huge = np.broadcast_to(np.uint8(0), (1 << 32,))
     for name in ("a.sblob", "a.safetensors"):

@@ -444,6 +444,7 @@ def test_of_two_writers_one_is_refused(tmp_path):
     assert_tidy(first, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_writer_that_overtakes_another_at_every_step(tmp_path, disk):  # noqa: F811
     def save(step):
         try:

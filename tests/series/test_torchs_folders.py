@@ -90,6 +90,7 @@ def test_a_flipped_bit_names_its_tensor(folder):
         sb.sync.load(folder)
 
 
+@pytest.mark.slow
 def test_damage_never_gives_other_numbers_or_a_raw_error(folder):
     chance, expected = random.Random(0), sb.sync.load(folder)
     for path in sorted(folder.iterdir()):
