@@ -55,7 +55,7 @@ _QUANTIZED = {
 }
 # Forks had given these numbers to types of their own before ggml did.
 _CONTESTED = (40, 41, 42)
-_LEAST_TENSOR_BYTES, _LEAST_PAIR_BYTES = 20, 9
+_LEAST_TENSOR_BYTES = 20
 
 
 class _Row(NamedTuple):
@@ -70,7 +70,7 @@ def parse(source: Input) -> Manifest:
     tensor_count, pair_count = header.count(), header.count()
     header.expect(tensor_count, _LEAST_TENSOR_BYTES)
     limit_tensors(tensor_count)
-    metadata = _metadata(header, pair_count)
+    metadata = header.pairs(pair_count)
     rows = [_row(header) for _ in range(tensor_count)]
     unstated = is_later_part(metadata) and ALIGNMENT_KEY not in metadata
     foreign = _foreign_types(rows, None if unstated else _alignment(metadata))
@@ -109,16 +109,6 @@ def parse(source: Input) -> Manifest:
         fits_default=source.size == padded(header.at, DEFAULT_ALIGNMENT) + padded(length, DEFAULT_ALIGNMENT)
         and any(source.read(start, DEFAULT_ALIGNMENT)),
     )
-
-
-def _metadata(header: Header, count: int) -> dict[str, Any]:
-    header.expect(count, _LEAST_PAIR_BYTES)
-    metadata: dict[str, Any] = {}
-    for _ in range(count):
-        if (key := header.name()) in metadata:
-            raise ValueError(f"it has the metadata {key!r} twice")
-        metadata[key] = header.value()
-    return metadata
 
 
 def _row(header: Header) -> _Row:
