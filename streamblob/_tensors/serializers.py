@@ -11,7 +11,16 @@ import numpy as np
 from .._collector import collector_paused
 from ..errors import FormatError
 from . import standard_types
-from .tree import ATOMS, NUMPY_ARRAY, Placeholder, are_atoms, count_plain_values, map_leaves
+from .tree import (
+    ATOMS,
+    NUMPY_ARRAY,
+    Placeholder,
+    are_atoms,
+    copy_of_table,
+    count_plain_values,
+    is_table,
+    map_leaves,
+)
 
 T = TypeVar("T")
 
@@ -87,6 +96,8 @@ def _rebuilt(node: Any) -> Any:
         node.clear()
         for key, child in pairs:
             node[key] = child
+    elif type(node) in (list, tuple) and is_table(node):
+        return copy_of_table(node)
     elif type(node) in (list, tuple, set, frozenset):
         return type(node)(node if are_atoms(node) else map(_rebuilt, node))
     elif isinstance(node, Placeholder):

@@ -17,6 +17,7 @@ NUMPY_ARRAY = "numpy.array"
 # Values that hold nothing and cannot change. A tree may have millions, so walks make no call for each.
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _SEQUENCES = frozenset({list, tuple})
+_FEW_ROWS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +94,9 @@ def map_leaves(
             admit(len(node), depth)
             if are_kept(map(type, node)):
                 return kind(node)
+            if kept and is_table(node):
+                admit(sum(map(len, node)), depth + 1)
+                return copy_of_table(node)
             items = [walk(child, f"{prefix}{at}", depth) for at, child in enumerate(node)]
             return kind([None if item is DROP else item for item in items])
         if kind is dict or isinstance(node, Mapping):
@@ -120,8 +124,19 @@ def map_refs(tree: Any, visit: Callable[[Ref], Any]) -> Any:
 
 
 def tensor_names(tree: Any) -> dict[str, None]:
+    """In the order of `map_leaves`, for a tree that is known to be within the limits."""
     names: dict[str, None] = {}
-    map_refs(tree, lambda ref: names.setdefault(ref.name))
+
+    def note(nodes: Collection[Any]) -> None:
+        if is_table(nodes):
+            return
+        for node in nodes:
+            if (kind := type(node)) is Ref:
+                names[node.name] = None
+            elif kind not in ATOMS:
+                note(node if kind in _SEQUENCES else _children(node))
+
+    note((tree,))
     return names
 
 
@@ -165,6 +180,22 @@ def require_within_limits(count: int, depth: int = 0) -> None:
 
 def are_atoms(values: Iterable[Any]) -> bool:
     return ATOMS.issuperset(map(type, values))
+
+
+def is_table(rows: Collection[Any]) -> bool:
+    """Whether these are many sequences, or many dicts, of atoms alone. A walk takes those whole too."""
+    if len(rows) <= _FEW_ROWS:
+        return False
+    kinds = set(map(type, rows))
+    # The same long row may be there a million times.
+    if not (kinds <= _SEQUENCES or kinds == {dict}) or sum(map(len, rows)) > MAX_VALUES:
+        return False
+    values = map(dict.values, rows) if dict in kinds else ()
+    return are_atoms(chain.from_iterable(chain(values, rows)))
+
+
+def copy_of_table(rows: Any) -> Any:
+    return type(rows)([type(row)(row) for row in rows])
 
 
 def _children(node: Any) -> Collection[Any]:

@@ -17,7 +17,7 @@ import numpy as np
 from ..._collector import collector_paused
 from ..._tensors import serializers, standard_types, torch_layouts
 from ..._tensors.info import TensorInfo
-from ..._tensors.tree import NUMPY_ARRAY, Placeholder, Ref, are_atoms, map_leaves
+from ..._tensors.tree import NUMPY_ARRAY, Placeholder, Ref, are_atoms, is_table, map_leaves
 from ...errors import FormatError
 from .known import named
 from .views import STORAGE_DTYPES
@@ -85,11 +85,9 @@ class _Pickler:
             return _plain(value)
         if kind is Ref:
             return self._tensor(*self._tensors[value.name])
-        if (
-            kind in (list, tuple, dict)
-            and are_atoms(value)
-            and (kind is not dict or are_atoms(value.values()))
-        ):
+        if kind in (list, tuple) and (are_atoms(value) or is_table(value)):
+            return self._flat(value)
+        if kind is dict and are_atoms(value) and are_atoms(value.values()):
             return self._flat(value)
         if kind in (list, tuple, set, frozenset):
             items = [self.value(item, f"{name}{at}.") for at, item in enumerate(value)]
