@@ -6,11 +6,15 @@ import pytest
 import streamblob as sb
 from streamblob._formats.pytorch import pickle_reader
 from tests.formats.past_limits import (
+    CHAIN,
     DEPTH,
     DIMENSIONS,
+    ITEMS,
     LARGE,
     PAST,
+    STEP_LIST,
     VALUES,
+    chain_of,
     holed,
     nested,
     nested_arrays,
@@ -41,6 +45,21 @@ def test_a_file_at_a_limit_opens(tmp_path):
     for name in ("deep.sblob", "deep.pt"):
         sb.sync.save(tmp_path / name, nested(DEPTH))
         assert sb.sync.load(tmp_path / name).tree() == nested(DEPTH)
+
+
+@pytest.mark.slow
+def test_a_chain_is_followed_to_its_limit(tmp_path):
+    last = chain_of(tmp_path, CHAIN + 1)
+    assert sb.sync.load(tmp_path / f"{CHAIN}.sblob")["w"].tolist() == [1, 1]
+    with pytest.raises(sb.FormatError, match=f"limit of {CHAIN} deltas"):
+        sb.sync.load(last)
+
+
+@pytest.mark.slow
+def test_a_list_of_steps_past_its_limit_is_refused(tmp_path):
+    with pytest.raises(sb.FormatError, match=f"limit of {STEP_LIST}"), sb.sync.series(tmp_path) as run:
+        run.save(1, {"w": W}, metrics={"note": "x" * STEP_LIST})
+    assert sb.sync.series(tmp_path).steps() == []
 
 
 def test_strings_past_the_limit_stay_packed():
@@ -93,3 +112,16 @@ def test_long_lists_keep_each_value_and_share_nothing(tmp_path, name):
     weights = sb.sync.load(tmp_path / name)
     weights.tree()["flat"].clear()
     assert repr(weights.tree()) == repr(values)
+
+
+@pytest.mark.parametrize("name", ["a.sblob", "a.pt"])
+def test_many_small_containers_keep_each_value_and_share_nothing(tmp_path, name):
+    values = {kind: list(map(item, range(50))) for kind, (item, *_) in ITEMS.items()}
+    values["odd"] = (*values["pairs"], [b"\xff", 1j, 2**70], (), [])
+    sb.sync.save(tmp_path / name, {**values, "last": [*values["records"], {"w": W}]})
+    weights = sb.sync.load(tmp_path / name)
+    weights.tree()["lists"][0].clear()
+    weights.tree()["records"][0].clear()
+    tree = weights.tree()
+    assert tree.pop("last")[50]["w"] is weights["last.50.w"]
+    assert repr(tree) == repr(values)

@@ -1,4 +1,4 @@
-"""Counts the records or fields that lie ahead by their lengths alone, to refuse too many before they are read."""
+"""Counts records or fields by their lengths alone, to refuse too many before they are read."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Walk = Callable[[bytes], tuple[int, int]]
 
 
 def has_more_than(limit: int, source: Input, at: int, walk: Walk) -> bool:
-    """`at` is the end of the sample. False too if its items are so long that counting is not worth the reads."""
+    """`at` is the end of the sample. False too if so many items like those would be far beyond the file."""
     if at // SAMPLE * limit > 4 * source.size:
         return False
     count = SAMPLE

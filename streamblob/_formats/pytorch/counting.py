@@ -46,8 +46,8 @@ _ARRANGING = (
     + op.SETITEM
     + op.SETITEMS
 )
-# These take a tensor's attributes, which are dropped however many they are.
-_WITH_ATTRIBUTES = (b"_rebuild_parameter_with_state", b"_rebuild_from_type")
+# Signs of a tensor's attributes, or a rebuilt module's, which are dropped however many they are.
+_WITH_ATTRIBUTES = (b"_rebuild_parameter_with_state", b"_rebuild_from_type", b"_buffers")
 
 
 class Incomplete(ValueError):
