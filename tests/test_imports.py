@@ -38,7 +38,7 @@ def imported_by(code, folder):
 
 
 def test_the_import_is_light(tmp_path):
-    heavy = {"torch", "cupy", "obstore", "rich", "google", "ml_dtypes", "email"}
+    heavy = {"torch", "cupy", "obstore", "rich", "google", "ml_dtypes", "email", "asyncio"}
     assert not heavy & imported_by("import streamblob", tmp_path)
 
 

@@ -6,7 +6,6 @@ stream reads ahead while its consumer computes. No thread is kept between calls,
 
 from __future__ import annotations
 
-import asyncio
 import atexit
 import contextvars
 import os
@@ -197,6 +196,8 @@ class Call(Generic[T]):
             self._wake_when(ready, lambda: token.run_sync_soon(woken.set))
             await woken.wait()
         else:
+            import asyncio  # Slow to import, but this caller has already.
+
             loop, event = asyncio.get_running_loop(), asyncio.Event()
             self._wake_when(ready, lambda: loop.call_soon_threadsafe(event.set))
             await event.wait()
@@ -230,15 +231,20 @@ class Call(Generic[T]):
 
     async def join(self) -> None:
         """Wait until nothing is running, however often the task is cancelled, as AnyIO does."""
-        cancelled = None
+        cancelled: BaseException | None = None
         while not self._ended and self._owner.is_here:
             try:
                 if sniffio.current_async_library() == "trio":
                     with trio.CancelScope(shield=True):
                         await self._sleep_until(lambda: self._ended)
                 else:
-                    await self._sleep_until(lambda: self._ended)
-            except (asyncio.CancelledError, KeyboardInterrupt) as error:
+                    from asyncio import CancelledError
+
+                    try:
+                        await self._sleep_until(lambda: self._ended)
+                    except CancelledError as error:
+                        cancelled = cancelled or error
+            except KeyboardInterrupt as error:
                 cancelled = cancelled or error
         self._mail.clear()
         if cancelled:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote_to_bytes
 
-from . import clouds, hub, objects, web
 from .base import Location
 from .cache import Cache
 from .memory import BytesLocation
 from .streams import NamedPath, Stream, is_handle
 
-_SCHEMES = [*clouds.SCHEMES, "http", "https", "hf", "file"]
+if TYPE_CHECKING:
+    from .hub import Repos
+
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]*):/(/?)")
 
 
@@ -26,11 +27,11 @@ def locate(place: Any, storage_options: Mapping[str, Any] | None = None) -> Loca
 def locate_all(
     places: Iterable[Any], storage_options: Mapping[str, Any] | None, cache: Cache | None = None
 ) -> list[Location]:
-    repos: hub.Repos = {}
+    repos: Repos = {}
     return [_locate(place, storage_options or {}, repos, cache) for place in places]
 
 
-def _locate(place: Any, options: Mapping[str, Any], repos: hub.Repos, cache: Cache | None) -> Location:
+def _locate(place: Any, options: Mapping[str, Any], repos: Repos, cache: Cache | None) -> Location:
     if isinstance(place, Location):
         return place
     if isinstance(place, bytes | bytearray | memoryview):
@@ -41,9 +42,12 @@ def _locate(place: Any, options: Mapping[str, Any], repos: hub.Repos, cache: Cac
         raise TypeError(f"expected a path, a URL, bytes or a binary stream, not {type(place).__name__}")
     if not (text := os.fsdecode(place)):
         raise ValueError('the path is empty; the current folder is "."')
-    match = _URL.match(text)
-    scheme = match[1].lower() if match else ""
-    if not match or not (match[2] or scheme in _SCHEMES):
+    if not (match := _URL.match(text)):
+        return NamedPath(text)
+    from . import clouds, hub, objects, web  # These and asyncio are slow to import, and a path needs none.
+
+    scheme, schemes = match[1].lower(), [*clouds.SCHEMES, "http", "https", "hf", "file"]
+    if not (match[2] or scheme in schemes):
         return NamedPath(text)
     if not match[2]:
         raise ValueError(f"this {scheme}:// URL has lost a slash, as it does in a Path; pass it as a str")
@@ -60,7 +64,7 @@ def _locate(place: Any, options: Mapping[str, Any], repos: hub.Repos, cache: Cac
             raise ValueError("a file:// URL needs an absolute path, as in file:///models/llama")
         # A file has no query or fragment, so "?" and "#" are part of its name.
         return NamedPath(os.fsdecode(unquote_to_bytes(os.fsencode(slash + path))))
-    raise ValueError(f"unknown URL scheme {scheme!r}; choose from {', '.join(_SCHEMES)}")
+    raise ValueError(f"unknown URL scheme {scheme!r}; choose from {', '.join(schemes)}")
 
 
 def _options_for(url: str, options: Mapping[str, Any]) -> Mapping[str, Any]:

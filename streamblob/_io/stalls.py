@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -63,7 +62,10 @@ class CallersLoop:
         if self._is_trio:
             self._soon = trio.lowlevel.current_trio_token().run_sync_soon
         else:
-            self._soon = asyncio.get_running_loop().call_soon_threadsafe
+            import asyncio  # Slow to import, but this caller has already.
+
+            self._loop = asyncio.get_running_loop()
+            self._soon = self._loop.call_soon_threadsafe
 
     def run(self, function: Callable[[], Awaitable[T]]) -> T:
         check_cancelled()
@@ -93,7 +95,7 @@ class CallersLoop:
     def _spawn(self, task: Callable[[], Any]) -> Callable[[], object]:
         """On the loop: start a task, and return what cancels it."""
         if not self._is_trio:
-            return asyncio.create_task(task()).cancel
+            return self._loop.create_task(task()).cancel
         scope = trio.CancelScope()
 
         async def scoped() -> None:
