@@ -108,4 +108,4 @@ __all__ = [
 ]
 
 _public_names.publish(globals())
-_public_names.keep_former_homes(vars(sync) | globals())
+_public_names.keep_former_homes()

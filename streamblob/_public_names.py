@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import sys
+from importlib import import_module
 from types import FunctionType, ModuleType
 from typing import Any
 
-# Where release 0.1.0 defined them. Its pickles and its saved dataclasses name these modules.
+# For each module that release 0.1.0's pickles and saved dataclasses name: where its names are now.
 _FORMER_HOMES = {
-    "api.background": ["start_save"],
-    "pipeline.report": ["Report"],
-    "pipeline.tuning": ["Tuning"],
-    "tensors.dist": ["DistTensorView"],
-    "tensors.info": ["TensorInfo"],
-    "tensors.part": ["Part"],
-    "tensors.serializers": ["register_serializer"],
-    "tensors.tree": ["Placeholder"],
-    "tensors.view": ["TensorView"],
+    "api.background": ("_api.background", "start_save"),
+    "api.checkpoint": ("_api.checkpoint", "Checkpoint", "BlockingCheckpoint"),
+    "api.creating": ("_api.creating", "Writer", "BlockingWriter"),
+    "api.ranks": ("_api.ranks", "Folder"),
+    "api.weights": ("_api.weights", "Weights"),
+    "pipeline.report": ("_report", "Report"),
+    "pipeline.tuning": ("_tuning", "Tuning"),
+    "tensors.blob": ("_tensors.blob", "TensorBlob"),
+    "tensors.dist": ("_tensors.dist", "DistTensorView"),
+    "tensors.info": ("_tensors.info", "TensorInfo"),
+    "tensors.memory": ("_tensors.memory", "Memory"),
+    "tensors.part": ("_tensors.part", "Part"),
+    "tensors.serializers": ("_tensors.serializers", "register_serializer"),
+    "tensors.tree": ("_tensors.tree", "Placeholder"),
+    "tensors.view": ("_tensors.view", "TensorView"),
 }
 
 
@@ -30,8 +37,9 @@ def publish(namespace: dict[str, Any]) -> None:
             value.__module__ = namespace["__name__"]
 
 
-def keep_former_homes(public: dict[str, Any]) -> None:
-    for home, names in _FORMER_HOMES.items():
+def keep_former_homes() -> None:
+    for home, (present, *names) in _FORMER_HOMES.items():
         for path in (home.partition(".")[0], home):
             module = sys.modules.setdefault(f"streamblob.{path}", ModuleType(f"streamblob.{path}"))
-        vars(module).update({name: public[name] for name in names})
+        defined = vars(import_module(f"streamblob.{present}"))
+        vars(module).update({name: defined[name] for name in names})

@@ -36,6 +36,11 @@ class TensorView:
         self._bound = info.numel
         self.set_data(data, nbytes=nbytes)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The address that was pickled or copied is that of the original's data.
+        vars(self).update(state)
+        self.set_data(self._data, nbytes=self._bytes.shape[0] if self._bytes else None)
+
     def set_data(self, data: Any, *, nbytes: int | None = None) -> None:
         """Bind the view to other memory, or with None to none. Nothing is copied.
 
