@@ -1,7 +1,9 @@
 """A server that follows a trainer: it takes each new step while it keeps answering, and never a bad one.
 
+    pip install torch fastapi uvicorn
     python examples/hot_swap_server.py run/                          # the trainer
     SERIES=run/ uvicorn --app-dir examples hot_swap_server:app       # the server
+    curl 127.0.0.1:8000/predict --json '[1, 2, 3, 4]'
 
 The series may as well be a URL, such as s3://bucket/run.
 """
