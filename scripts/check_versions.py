@@ -1,6 +1,7 @@
 """Run the core tests at either end of what pyproject.toml admits, each in an environment under .tools/.
 
 lowest: every dependency at its lowest version, over this environment, which lends torch and the tests' tools.
+    The tests that import transformers are skipped.
 newest: conda-forge's newest Python, through micromamba, and the newest dependencies. torch comes late to a
     new Python, so this runs only tests that do without it.
 newest-torch: the same with the newest torch, on the newest Python that it is built for, and all core tests.
@@ -35,6 +36,10 @@ WITHOUT_TORCH = """
     loading/test_open.py native saving/test_atomic.py saving/test_compression.py saving/test_succeeded.py
     sources/test_cache.py sources/test_http.py sources/test_streams.py test_imports.py test_public_names.py
 """
+NO_TRANSFORMERS = """
+import pytest
+pytest.skip("transformers 5 needs a later huggingface_hub than the lowest", allow_module_level=True)
+"""
 
 
 def install(python, requirements):
@@ -48,6 +53,7 @@ def lowest(folder):
     (lent := packages / "lent.pth").unlink(missing_ok=True)
     install(folder / "bin/python", [re.sub(r">=([^,]+).*", r"==\1", each) for each in REQUIRED])
     lent.write_text(sysconfig.get_path("purelib"))
+    (packages / "transformers.py").write_text(NO_TRANSFORMERS)
 
 
 def newest(folder, from_conda, from_pip):
