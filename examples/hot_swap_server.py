@@ -63,7 +63,10 @@ async def follow(app, run, spare):
 @asynccontextmanager
 async def lifespan(app):
     run = sb.series(os.environ["SERIES"])
-    await anext(run.watch(interval=POLL_SECONDS))
+    if not await run.steps():
+        logging.warning("waiting for the trainer's first step")
+    # uvicorn does not heed Ctrl-C while it starts.
+    await asyncio.wait_for(anext(run.watch(interval=POLL_SECONDS)), timeout=60)
     app.state.model = make_model().bfloat16()
     following = asyncio.create_task(follow(app, run, await swap(app, run, make_model().bfloat16())))
     yield
