@@ -1,7 +1,9 @@
 """A server that follows a trainer: it takes each new step while it keeps answering, and never a bad one.
 
+    pip install torch fastapi uvicorn
     python examples/hot_swap_server.py run/                          # the trainer
     SERIES=run/ uvicorn --app-dir examples hot_swap_server:app       # the server
+    curl 127.0.0.1:8000/predict --json '[1, 2, 3, 4]'
 
 The series may as well be a URL, such as s3://bucket/run.
 """
@@ -61,7 +63,10 @@ async def follow(app, run, spare):
 @asynccontextmanager
 async def lifespan(app):
     run = sb.series(os.environ["SERIES"])
-    await anext(run.watch(interval=POLL_SECONDS))
+    if not await run.steps():
+        logging.warning("waiting for the trainer's first step")
+    # uvicorn does not heed Ctrl-C while it starts.
+    await asyncio.wait_for(anext(run.watch(interval=POLL_SECONDS)), timeout=60)
     app.state.model = make_model().bfloat16()
     following = asyncio.create_task(follow(app, run, await swap(app, run, make_model().bfloat16())))
     yield
