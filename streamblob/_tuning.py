@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ._devices.caller import Caller
 from ._devices.staging import KEPT_PINNED_BYTES
 from ._devices.transfers import Transfers, jobs_size
-from ._native import ALIGNMENT
+from ._native import ALIGNMENT, MAX_PACKED
 from ._resources import usable_cores
 
 # Every chunk and buffer is a multiple of the widest element, so that none ends inside one.
@@ -25,6 +25,7 @@ _RUN_SIZE = 16 << 20
 _MOST_RUNS, _IN_PLACE_RUNS = 16, 2
 _STREAMED_BATCHES = 4
 _MIN_WORKERS, _MAX_WORKERS, _REMOTE_WORKERS = 4, 16, 28
+_LEAST_REQUESTS_PER_WORKER = 8
 # One is filled while the other is copied.
 _BUFFERS_PER_WORKER = 2
 
@@ -80,8 +81,13 @@ class Sizes(NamedTuple):
         gpu: bool = False,
         converts: bool = False,
         chunk_size: int = 0,
+        packed_bytes: int = 0,
     ) -> Sizes:
-        """With `converts`, the CPU casts, gathers or unpacks some bytes, out of each worker's scratch."""
+        """
+        Args:
+            converts: the CPU casts, gathers or unpacks some bytes, out of each worker's scratch.
+            packed_bytes: about how many are to be read in all, if they are packed records or a delta's.
+        """
         tuning = tuning or Tuning()
         # A disk is fast only while many reads wait on it, however few the cores.
         local_workers = _MAX_WORKERS if cold else max(_MIN_WORKERS, min(_MAX_WORKERS, usable_cores()))
@@ -90,7 +96,11 @@ class Sizes(NamedTuple):
         if converts and not remote:
             # Beside a GPU, scratch and pinned buffers share one budget.
             usual = _BUFFER_SIZE // 2 if gpu else usual if cold else _CACHED_BUFFER_SIZE
-        buffer_size = round_up(max(tuning.buffer_size or usual, chunk_size))
+        if remote and packed_bytes:
+            # The last requests end together, and the link is idle while what they brought is unpacked.
+            usual = min(usual, packed_bytes // (_LEAST_REQUESTS_PER_WORKER * workers))
+        least = max(chunk_size, MAX_PACKED if packed_bytes else 0)
+        buffer_size = round_up(max(tuning.buffer_size or usual, least))
         allocated = buffer_size + 2 * ALIGNMENT
         affordable = KEPT_PINNED_BYTES // (allocated + jobs_size(allocated))
         affordable = max(1, affordable - min(workers, affordable // 2) * converts)

@@ -181,7 +181,7 @@ class Reading:
             cold=sources.is_cold(),
             gpu=bool(gpus) or any(span.gpu is not None for span in sources.spans),
             converts=converts and not (kernels and {*outputs.places.tolist()} == {min(kernels)}),
-            chunk_size=is_packed * _native.MAX_PACKED,
+            packed_bytes=is_packed * max(1, int(nbytes.sum())),
         )
         under_way = min(self._sizes.workers + 2, max(2, _REBUILDING_BYTES // int(self._held.max(initial=1))))
         self._schedule = Schedule[Filled](

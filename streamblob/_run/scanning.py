@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ from .reading import Reading
 Bytes = NDArray[np.uint8]
 
 # Planning a buffer takes some milliseconds, which is as long as reading 20 MiB.
-_BUFFER_BYTES = 64 << 20
+_MOST_BUFFER_BYTES, _HELD_BYTES = 128 << 20, 320 << 20
 _BUFFERS = 4
 _LOCAL_WORKERS, _REMOTE_WORKERS = 4, 8
 
@@ -66,23 +67,24 @@ async def scan_all(
     """Several tensors are scanned at once, and each from its first value to its last."""
     for catalog in catalogs:
         meter.note_unverified(catalog.unverified())
-    if any(scan.infos[0].numel * scan.width > _BUFFER_BYTES for scan in scans):
-        catalogs = [await _for_pieces(catalog, tuning, meter) for catalog in catalogs]
-    meter.expect(sum(info.nbytes for scan in scans for info in scan.infos))
     remote = any(catalog.sources.remote for catalog in catalogs)
     workers = _REMOTE_WORKERS if remote else min(_LOCAL_WORKERS, max(2, usable_cores()))
     tasks = min(_BUFFERS // len(catalogs), _BUFFERS if remote else max(2, usable_cores()))
+    size = min(_MOST_BUFFER_BYTES, _HELD_BYTES // (tasks * len(catalogs)))
+    if any(scan.infos[0].numel * scan.width > size for scan in scans):
+        catalogs = [await _for_pieces(catalog, size, tuning, meter) for catalog in catalogs]
+    meter.expect(sum(info.nbytes for scan in scans for info in scan.infos))
     tuning = tuning or Tuning()
     # Such runs make one batch of a buffer.
-    tuning = replace(tuning, workers=tuning.workers or workers, run_size=tuning.run_size or _BUFFER_BYTES)
-    runs = _runs(catalogs, scans)
+    tuning = replace(tuning, workers=tuning.workers or workers, run_size=tuning.run_size or size)
+    runs = _runs(catalogs, scans, size)
 
     async def work() -> None:
         buffers = [np.empty(0, np.uint8) for _ in catalogs]
         for run in runs:
             for pieces in run:
                 if (room := sum(piece.room for piece in pieces)) > len(buffers[0]):
-                    buffers = [np.empty(max(room, _BUFFER_BYTES), np.uint8) for _ in catalogs]
+                    buffers = [np.empty(max(room, size), np.uint8) for _ in catalogs]
                 sides = [
                     await _read(catalog, side, pieces, buffers[side], tuning, meter)
                     for side, catalog in enumerate(catalogs)
@@ -93,25 +95,25 @@ async def scan_all(
     await together([work] * tasks)
 
 
-async def _for_pieces(catalog: Catalog, tuning: Tuning | None, meter: Meter) -> Catalog:
+async def _for_pieces(catalog: Catalog, size: int, tuning: Tuning | None, meter: Meter) -> Catalog:
     """A checksum over many pieces, as a zip has, would be computed for each. So all are checked first."""
-    if catalog.sources.checks["length"].max(initial=0) <= _BUFFER_BYTES:
+    if catalog.sources.checks["length"].max(initial=0) <= size:
         return catalog
     await check_all(catalog.shards, tuning, meter)
     return catalog.without_checks()
 
 
-def _runs(catalogs: Sequence[Catalog], scans: Sequence[Scan]) -> Iterator[Iterator[list[_Piece]]]:
+def _runs(catalogs: Sequence[Catalog], scans: Sequence[Scan], size: int) -> Iterator[Iterator[list[_Piece]]]:
     """What one task does in a row: a buffer of small tensors, or all the pieces of a large one."""
     small: list[_Piece] = []
     filled = 0
     for scan in scans:
         whole = _Piece(scan, scan.infos[0].shape)
-        if whole.room > _BUFFER_BYTES:
-            decoded_whole = any(map(_is_decoded_whole, catalogs, scan.infos))
-            yield iter([[whole]]) if decoded_whole else ([piece] for piece in _pieces(scan))
+        if whole.room > size:
+            decoded_whole = any(map(partial(_is_decoded_whole, size), catalogs, scan.infos))
+            yield iter([[whole]]) if decoded_whole else ([piece] for piece in _pieces(scan, size))
             continue
-        if filled + whole.room > _BUFFER_BYTES:
+        if filled + whole.room > size:
             yield iter([small])
             small, filled = [], 0
         small.append(whole)
@@ -120,20 +122,20 @@ def _runs(catalogs: Sequence[Catalog], scans: Sequence[Scan]) -> Iterator[Iterat
         yield iter([small])
 
 
-def _is_decoded_whole(catalog: Catalog, info: TensorInfo) -> bool:
+def _is_decoded_whole(size: int, catalog: Catalog, info: TensorInfo) -> bool:
     tiles = catalog.columns.tiles.get(catalog.rows[info.name], ())
     extents = (extent for tile in tiles for extent in tile.storage.extents)
-    return any(extent.encoding and extent.size > _BUFFER_BYTES for extent in extents)
+    return any(extent.encoding and extent.size > size for extent in extents)
 
 
-def _pieces(scan: Scan) -> Iterator[_Piece]:
-    shape, steps, room = scan.infos[0].shape, {}, _BUFFER_BYTES // scan.width
+def _pieces(scan: Scan, size: int) -> Iterator[_Piece]:
+    shape, steps, room = scan.infos[0].shape, {}, size // scan.width
     for dim in reversed(scan.dim_order):
         steps[dim] = max(1, min(shape[dim], room))
         room //= shape[dim]
     for starts in product(*(range(0, shape[dim], steps[dim]) for dim in scan.dim_order)):
         at = dict(zip(scan.dim_order, starts, strict=True))
-        region = tuple(slice(at[dim], min(at[dim] + steps[dim], size)) for dim, size in enumerate(shape))
+        region = tuple(slice(at[dim], min(at[dim] + steps[dim], stop)) for dim, stop in enumerate(shape))
         yield _Piece(scan, tuple(each.stop - each.start for each in region), region)
 
 

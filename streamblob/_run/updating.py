@@ -21,7 +21,7 @@ from .._plan.outputs import Outputs
 from .._plan.patching import NO_PATCHES, SITE, fetching_moves, patches_of, plan_patches
 from .._plan.plan import Plan, plan_moves
 from .._tensors.memory import memory_of
-from .._tuning import Sizes, Tuning, round_up
+from .._tuning import Sizes, Tuning
 from .._workers import first_error, in_worker
 from ..errors import FormatError, MismatchError, StreamBlobError, some_of
 from .batches import Batch
@@ -61,14 +61,12 @@ class FetchedDelta:
 
     async def fetch(self, tuning: Tuning | None, meter: Meter) -> None:
         sources, patches, blocks = self.catalog.sources, self._patches, self.delta.blocks
-        sizes = Sizes.of(tuning, remote=sources.remote, cold=sources.is_cold(), chunk_size=MAX_PACKED)
         records = self.catalog.columns.extents[patches["site"]]
         moves = fetching_moves(records, blocks["size"][patches["site"]], 0, patches["start"])
         buffer = targets_of([memory_of(self._records).span])
         meter.expect(nbytes := int(records["length"].sum()))
-        # A small delta is cut finer, so that several requests bring it at once.
-        read_size = min(sizes.buffer_size, max(MAX_PACKED, round_up(nbytes // sizes.workers)))
-        batch = _Into(sources, lambda: plan_moves(sources, moves, read_size), nbytes, buffer)
+        sizes = Sizes.of(tuning, remote=sources.remote, cold=sources.is_cold(), packed_bytes=max(1, nbytes))
+        batch = _Into(sources, lambda: plan_moves(sources, moves, sizes.buffer_size), nbytes, buffer)
         await Schedule[Batch](sizes, Caller(), meter, max_under_way=1).run([batch])
         # Writing a whole block cannot be undone, so what it will give is checked now.
         whole = patches[patches["is_sparse"] == 0]

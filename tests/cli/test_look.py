@@ -29,7 +29,7 @@ def any_instructions(request):
 
 @pytest.fixture
 def small_buffers(monkeypatch):
-    monkeypatch.setattr("streamblob._run.scanning._BUFFER_BYTES", 20_000)
+    monkeypatch.setattr("streamblob._run.scanning._MOST_BUFFER_BYTES", 20_000)
 
 
 def normal(*shape, seed=0):
