@@ -8,48 +8,21 @@ from __future__ import annotations
 
 import errno
 import fcntl
-import io
 import os
 import re
 import secrets
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 from .._forks import Owner, withheld_from_children
 from ..errors import SourceError
+from .durable import durable_writer
 from .local_file import os_errors
 
-if TYPE_CHECKING:
-    from _typeshed import ReadableBuffer
-
 _LEAVING = re.compile(r"\.streamblob-[0-9a-f]{16,32}\.(tmp|claim)")
-_WRITEBACK_BYTES = 16 << 20
 _SAVE_ID = re.compile(r"[0-9a-f]{32}")
-
-
-class _EagerFile(io.FileIO):
-    """Starts the disk on what has been written, so that the final fsync has little left to do."""
-
-    _started = 0
-
-    def write(self, data: ReadableBuffer) -> int:
-        count = super().write(data)
-        pending = self.tell() - self._started
-        if pending >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-            # On dirty pages this advice starts writeback and evicts nothing.
-            os.posix_fadvise(self.fileno(), self._started, pending, os.POSIX_FADV_DONTNEED)
-            self._started += pending
-        return count
-
-
-class _DurableFile(io.BufferedWriter):
-    """Flushes all the way to the disk, where a full one may show only then."""
-
-    def flush(self) -> None:
-        super().flush()
-        os.fsync(self.fileno())
 
 
 @contextmanager
@@ -67,13 +40,8 @@ def replacing(path: str, name: str, put: Callable[[str, str], None] | None = Non
             _prepare(folder)
         with _locked(temporary) as descriptor:
             _inherit_mode(descriptor, path, name)
-            raw = _EagerFile(descriptor, "w", closefd=False)
-            try:
-                file = _DurableFile(raw, 1 << 18)
+            with durable_writer(descriptor) as file:
                 yield file
-                file.flush()
-            finally:
-                raw.close()
             (put or os.replace)(temporary, path)
         _sync_folder(folder)
 

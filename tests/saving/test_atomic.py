@@ -18,12 +18,13 @@ import safetensors.numpy
 import trio
 
 import streamblob as sb
-from streamblob._io import atomic
+from streamblob._io import atomic, durable
 from streamblob._save.order import Turn
 from tests.saving.kills import killed_at_line, lines_run
 from tests.saving.support import exit_code, files_under, fork, version, version_at
+from tests.support import assert_same
 
-WRITING = ("atomic.py", "commit.py", "writing.py")
+WRITING = ("atomic.py", "durable.py", "commit.py", "writing.py")
 BYSTANDERS = [
     "config.json",
     "notes.tmp",
@@ -77,7 +78,7 @@ def disk(monkeypatch):
     disk = Disk()
     for name in ("fsync", "replace", "unlink"):
         watch(os, name)
-    watch(atomic._EagerFile, "write")
+    watch(durable._EagerFile, "write")
     watch(atomic, "_locked")
     return disk
 
@@ -343,3 +344,39 @@ def test_a_shard_does_not_sweep_away_its_peers_where_locks_are_local(tmp_path):
         (tmp_path / name).touch()
     sb.sync.save(tmp_path / f"model-00001-of-00002-{save_id}.sblob", version(0))
     assert peers < set(os.listdir(tmp_path))
+
+
+@pytest.fixture
+def early_syncs(monkeypatch):
+    for name, nbytes in {"_WRITEBACK_BYTES": 1, "_SYNC_BYTES": 1, "_MOST_AHEAD": 1 << 20}.items():
+        monkeypatch.setattr(f"streamblob._io.durable.{name}", nbytes)
+    return {f"w{n}": np.full(1 << 18, n, np.float32) for n in range(4)}
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_write_that_only_an_early_sync_finds_lost_fails_the_save(
+    tmp_path, monkeypatch, early_syncs, failing
+):
+    def sync(descriptor):
+        if next(calls) == failing:
+            raise OSError(errno.EIO, "lost")
+
+    sb.sync.save(path := tmp_path / "a.sblob", {"old": np.ones(3)})
+    before, calls = path.read_bytes(), itertools.count()
+    monkeypatch.setattr(os, "major", lambda device: 8)
+    monkeypatch.setattr(os, "fdatasync", sync)
+    with pytest.raises(sb.SourceError, match=r"a\.sblob"):
+        sb.sync.save(path, early_syncs)
+    assert (path.read_bytes(), os.listdir(tmp_path)) == (before, ["a.sblob"])
+
+
+@pytest.mark.parametrize(("major", "syncs_early"), [(8, True), (0, False)])
+def test_only_a_block_device_gets_syncs_before_the_end(
+    tmp_path, monkeypatch, early_syncs, major, syncs_early
+):
+    synced = []
+    monkeypatch.setattr(os, "major", lambda device: major)
+    monkeypatch.setattr(os, "fdatasync", synced.append)
+    sb.sync.save(tmp_path / "a.sblob", early_syncs)
+    assert bool(synced) == syncs_early
+    assert_same(sb.sync.load(tmp_path / "a.sblob"), early_syncs)

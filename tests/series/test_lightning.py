@@ -12,7 +12,7 @@ import torch
 
 import streamblob as sb
 import streamblob.torch
-from streamblob._io import atomic
+from streamblob._io import durable
 from tests.saving.support import assert_equal_trees
 from tests.series.support import killed_after
 from tests.support import flip_bit, offset_of
@@ -32,7 +32,7 @@ def fill_the_disk(monkeypatch):
     def full(file, data):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(atomic._EagerFile, "write", full)
+    monkeypatch.setattr(durable._EagerFile, "write", full)
 
 
 def test_format_torch_is_all_or_nothing(tmp_path, monkeypatch):

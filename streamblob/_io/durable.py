@@ -1,0 +1,86 @@
+"""Writes that reach the disk while more are made, so that the final fsync has little left to do."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import TYPE_CHECKING, BinaryIO
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+_WRITEBACK_BYTES = 16 << 20
+# A cancel waits for the sync under way, so writing may get only so far ahead of one.
+_SYNC_BYTES, _MOST_AHEAD = 64 << 20, 512 << 20
+
+
+class _EagerFile(io.FileIO):
+    def __init__(self, descriptor: int) -> None:
+        self._written_back = self._synced = 0
+        self._syncing: threading.Thread | None = None
+        self._failure: OSError | None = None
+        super().__init__(descriptor, "w", closefd=False)
+        # Only on a block device: a mounted bucket takes a sync to mean that the file is complete.
+        self._may_sync = sys.platform == "linux" and os.major(os.fstat(descriptor).st_dev) != 0
+
+    def write(self, data: ReadableBuffer) -> int:
+        count = super().write(data)
+        pending = self.tell() - self._written_back
+        if pending >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+            # On dirty pages this advice starts writeback and evicts nothing.
+            os.posix_fadvise(self.fileno(), self._written_back, pending, os.POSIX_FADV_DONTNEED)
+            self._written_back += pending
+            self._empty_disks_cache()
+        return count
+
+    def _empty_disks_cache(self) -> None:
+        """A disk may hold gigabytes in a cache of its own, as a virtual one does, until it gets a sync."""
+        is_busy = self._syncing and self._syncing.is_alive()
+        if self._may_sync and self._written_back - self._synced >= (_MOST_AHEAD if is_busy else _SYNC_BYTES):
+            self.await_sync()
+            thread = threading.Thread(target=self._sync, args=(self.fileno(),), name="streamblob-sync")
+            with suppress(RuntimeError):  # No thread is to be had.
+                thread.start()
+                self._syncing, self._synced = thread, self._written_back
+
+    def _sync(self, descriptor: int) -> None:
+        try:
+            os.fdatasync(descriptor)
+        except OSError as error:
+            self._failure = error
+
+    def await_sync(self) -> None:
+        """The system reports a lost write only once, so the final fsync would not."""
+        if self._syncing:
+            self._syncing.join()
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        if self._syncing:
+            self._syncing.join()
+        super().close()
+
+
+class _DurableFile(io.BufferedWriter):
+    """Flushes all the way to the disk, where a full one may show only then."""
+
+    raw: _EagerFile
+
+    def flush(self) -> None:
+        super().flush()
+        os.fsync(self.fileno())
+        self.raw.await_sync()
+
+
+@contextmanager
+def durable_writer(descriptor: int) -> Iterator[BinaryIO]:
+    """If the block ends well, all that it wrote is on the disk. The descriptor stays open."""
+    with closing(_EagerFile(descriptor)) as raw:
+        file = _DurableFile(raw, 1 << 18)
+        yield file
+        file.flush()
