@@ -11,7 +11,7 @@ from tests.support import raw_bytes
 
 from .steps import stepped, weights
 
-WRITING = ("atomic.py", "commit.py", "writing.py", "_save/deltas.py", "differing.py")
+WRITING = ("atomic.py", "durable.py", "commit.py", "writing.py", "_save/deltas.py", "differing.py")
 
 
 @pytest.mark.slow
