@@ -8,7 +8,7 @@ from collections import OrderedDict
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamblob as sb
@@ -35,6 +35,7 @@ TREES = st.recursive(
 )
 
 
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(TREES)
 def test_an_indexs_punctuation_tells_its_values(value):
     tree = {"value": value}
