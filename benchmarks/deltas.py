@@ -107,7 +107,8 @@ def following(run):
     for number in range(1000):
         due = ring[number % len(ring)]
         (damaged := bytearray(due))[chance.randrange(len(due))] ^= 1
-        mishaps = {3: damaged, 6: ring[(number - 1) % len(ring)], 8: ring[(number + 2) % len(ring)]}
+        # An even number ahead, past a turn, lies a delta that does fit the memory.
+        mishaps = {3: damaged, 6: ring[(number - 1) % len(ring)], 8: ring[(number + 3) % len(ring)]}
         if mishap := mishaps.get(number % 9):
             try:
                 harmless += sb.sync.update(mishap, memory).already_applied

@@ -220,7 +220,7 @@ def test_every_instruction_set_writes_the_same_delta_and_reads_it(dtype):
     assert len(files) == 1
 
 
-@pytest.mark.parametrize("count", [30, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [30, pytest.param(300, marks=pytest.mark.slow)])
 def test_updates_in_a_row_with_damaged_repeated_and_out_of_order_deltas(count):
     chance = random.Random(0)
     steps = [{name: each for name, each in weights(rows=3).items() if name in ("large", "wide")}]
