@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._catalog import Catalog
+from .._chain import Chain
 from .._devices.caller import Caller
 from .._meter import Meter
 from .._plan.targets import Targets
@@ -75,8 +76,9 @@ async def scan_all(
         catalogs = [await _for_pieces(catalog, size, tuning, meter) for catalog in catalogs]
     meter.expect(sum(info.nbytes for scan in scans for info in scan.infos))
     tuning = tuning or Tuning()
-    # Such runs make one batch of a buffer.
-    tuning = replace(tuning, workers=tuning.workers or workers, run_size=tuning.run_size or size)
+    # Such runs make one batch of a buffer. A chain's batch holds its records too, so it stays small.
+    run_size = None if any(isinstance(catalog, Chain) for catalog in catalogs) else size
+    tuning = replace(tuning, workers=tuning.workers or workers, run_size=tuning.run_size or run_size)
     runs = _runs(catalogs, scans, size)
 
     async def work() -> None:
