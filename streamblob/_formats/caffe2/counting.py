@@ -6,13 +6,14 @@ import struct
 from collections.abc import Callable
 
 from ..base import Input
+from .messages import DELIMITED
 
 # So many are read before the rest is counted. Few files have more, and they tell how long one is.
 SAMPLE = 1024
 
 _BLOCK_BYTES = 1 << 20
 _LENGTHS = struct.Struct("<II")
-_WIRE_TYPE, _DELIMITED, _MORE = 0x87, 2, 0x80
+_WIRE_TYPE, _MORE = 0x87, 0x80
 
 # Goes through a block, and gives the number of items that begin in it and where the next one does.
 Walk = Callable[[bytes], tuple[int, int]]
@@ -44,7 +45,7 @@ def walk_records(block: bytes) -> tuple[int, int]:
 def walk_fields(block: bytes) -> tuple[int, int]:
     """Up to the first that is not delimited, or has 16 KiB or more."""
     count, at, last = 0, 0, len(block) - 3
-    while at <= last and block[at] & _WIRE_TYPE == _DELIMITED:
+    while at <= last and block[at] & _WIRE_TYPE == DELIMITED:
         if (length := block[at + 1]) < _MORE:
             at += 2 + length
         elif block[at + 2] < _MORE:
