@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import json
 import logging
 import os
 import re
@@ -11,20 +12,23 @@ import threading
 import traceback
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._cancellation import POLL_SECONDS, check_cancelled
 from .._collector import collector_paused
-from ..errors import SourceError, import_extra
+from ..errors import SourceError, import_extra, printable
 from .base import File
 from .faults import RequestError, not_found
+from .local import LocalPath
 from .stalls import abandonable, result_of, start_detached
 from .web import on_web
 
 _LOGGERS = ("huggingface_hub.file_download", "huggingface_hub.utils._http", "httpx", "httpx2")
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN or the storage option hf_token"
+_COMMIT_ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _downloading = ContextVar("downloading", default=False)
 
 
@@ -46,7 +50,7 @@ class Repo:
         self._cache = options.get("hf_cache_dir")
         self._lock = threading.Lock()
         self._resolved: _Commit | None = None
-        self._is_first_download = True
+        self._is_noted = False
 
     @property
     def _hub(self) -> Any:
@@ -62,7 +66,7 @@ class Repo:
         if self.downloads or not importlib.util.find_spec("obstore"):
             return False
         commit = self._commit()
-        return path in commit.files and not (self._snapshot(commit.id) / path).is_file()
+        return commit.online and path in commit.files and not (self._snapshot(commit.id) / path).is_file()
 
     def open_by_ranges(self, path: str, name: str) -> File:
         hub = self._hub
@@ -82,16 +86,30 @@ class Repo:
     def download(self, path: str, name: str) -> str:
         """Where the file is in the hub's cache, once it is there."""
         commit = self._commit()
-        if (cached := self._snapshot(commit.id) / path).is_file():
-            return str(cached)
-        if path not in commit.files:
-            raise not_found(name, "" if commit.online else "The hub is out of reach, and this is not cached")
+        if not (cached := self._snapshot(commit.id) / path).is_file():
+            if not commit.online:
+                raise not_found(name, "The hub is out of reach, and this is not cached")
+            if path not in commit.files:
+                raise not_found(name)
+            self._download_detached(path, name, commit.id)
+        if commit.online and not self._is_noted:
+            self._is_noted = True
+            self._note(commit)
+        return str(cached)
+
+    def _note(self, commit: _Commit) -> None:
+        """What a load offline needs to make the same choice: the commit's files, and where the branch is."""
+        _keep(self._listing(commit.id), json.dumps(commit.files, sort_keys=True))
+        if self._revision != commit.id:
+            _keep(self._ref(), commit.id)
+
+    def _download_detached(self, path: str, name: str, commit: str) -> None:
         check_cancelled()
         abandoned, thread = threading.Event(), Future[int]()
 
         def download() -> None:
             thread.set_result(threading.get_ident())
-            copy_context().run(self._download, path, name, commit.id, abandoned)
+            copy_context().run(self._download, path, name, commit, abandoned)
 
         downloading = start_detached(download)
         try:
@@ -100,7 +118,6 @@ class Repo:
             abandoned.set()
             if not downloading.done():
                 start_detached(lambda: _stop_xet(thread.result(), downloading))
-        return str(cached)
 
     def _download(self, path: str, name: str, commit: str, abandoned: threading.Event) -> None:
         hub = self._hub
@@ -116,20 +133,15 @@ class Repo:
         _downloading.set(True)
         for logger in _LOGGERS:
             logging.getLogger(logger).addFilter(_without_signatures)
-        # Asked for by name, the cache notes where the branch is, which a later load offline needs.
-        by_name, self._is_first_download = self._is_first_download, False
         options = {"cache_dir": self._cache, "tqdm_class": Bar, "library_name": "streamblob", **self._access}
-        for revision in (self._revision, commit) if by_name else (commit,):
-            try:
-                hub.hf_hub_download(self._id, path, revision=revision, **options)
-            except Exception as error:
-                ours = self._worded(error, name)
-            else:
-                if (self._snapshot(commit) / path).is_file():
-                    return
-                ours = SourceError(f"{name}: the hub did not serve commit {commit}")
-                continue  # The branch has just moved.
-            break
+        try:
+            hub.hf_hub_download(self._id, path, revision=commit, **options)
+        except Exception as error:
+            ours = self._worded(error, name)
+        else:
+            if (self._snapshot(commit) / path).is_file():
+                return
+            ours = SourceError(f"{name}: the hub did not serve commit {commit}")
         raise ours
 
     def _commit(self) -> _Commit:
@@ -149,19 +161,30 @@ class Repo:
                 files_metadata=True,
                 timeout=hub.constants.HF_HUB_ETAG_TIMEOUT,
             )
+            if not _COMMIT_ID.fullmatch(info.sha or ""):
+                raise ValueError("its answer names no commit")
             files = {each.rfilename: each.lfs and each.lfs.sha256 for each in info.siblings or ()}
             return _Commit(info.sha, files, True)
         except Exception as error:
             ours, refused = self._worded(error, self.name), _status(error) in (401, 403, 404)
-        if not refused and (cached := self._cached_commit()):
-            return cached
-        raise ours
+            reason = None if isinstance(error, hub.errors.OfflineModeIsEnabled) else _reason(error)
+        if refused or not (cached := self._cached_commit()):
+            raise ours
+        if reason and cached.id != self._revision:
+            note = f"{self.name}: the hub failed ({reason}); taking commit {cached.id}, which may be old"
+            logging.getLogger("streamblob").warning("%s", printable(note))
+        return cached
 
     def _cached_commit(self) -> _Commit | None:
-        ref = self._folder() / "refs" / self._revision
-        snapshot = self._snapshot(ref.read_text().strip() if ref.is_file() else self._revision)
-        files = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
-        return _Commit(snapshot.name, dict.fromkeys(files), False) if files else None
+        if not _COMMIT_ID.fullmatch(commit := _text_of(self._ref()).strip() or self._revision):
+            return None
+        snapshot = self._snapshot(commit)
+        cached = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
+        # Going by the cached files alone, whichever was fetched would pass for its folder's model.
+        files = dict.fromkeys(cached)
+        with suppress(TypeError, ValueError):
+            files |= json.loads(_text_of(self._listing(commit)))
+        return _Commit(commit, files, False) if cached else None
 
     def _folder(self) -> Path:
         cache = os.path.expanduser(self._cache or self._hub.constants.HF_HUB_CACHE)
@@ -169,6 +192,13 @@ class Repo:
 
     def _snapshot(self, commit: str) -> Path:
         return self._folder() / "snapshots" / commit
+
+    def _ref(self) -> Path:
+        return self._folder() / "refs" / self._revision
+
+    def _listing(self, commit: str) -> Path:
+        # In the hub's cache, so that it is copied and deleted with the model.
+        return self._folder() / ".streamblob" / f"{commit}.json"
 
     def _worded(self, error: BaseException, name: str) -> Exception:
         """The library's messages may quote a signed URL, so none is passed on."""
@@ -187,8 +217,21 @@ class Repo:
             return not_found(name)
         if status in (401, 403):
             return SourceError(f"{name}: access denied: the hub answered {status}. {_LOG_IN}")
-        reason = f"it answered {status}" if status else f"{type(error).__name__}: {_unsigned(str(error))}"
-        return SourceError(f"{name}: it is not cached, and could not be had from the hub: {reason}")
+        return SourceError(f"{name}: it is not cached, and could not be had from the hub: {_reason(error)}")
+
+
+def _text_of(path: Path) -> str:
+    try:
+        return path.read_text()
+    except (OSError, ValueError):
+        return ""
+
+
+def _keep(path: Path, text: str) -> None:
+    if _text_of(path) != text:
+        # A cache that is mounted read-only must still serve.
+        with suppress(OSError, SourceError), LocalPath(str(path)).create() as file:
+            file.write(text.encode())
 
 
 def _stop_xet(thread: int, downloading: Future[None]) -> None:
@@ -210,6 +253,11 @@ def _stop_xet(thread: int, downloading: Future[None]) -> None:
 
 def _status(error: BaseException) -> int:
     return getattr(getattr(error, "response", None), "status_code", 0)
+
+
+def _reason(error: BaseException) -> str:
+    status = _status(error)
+    return f"it answered {status}" if status else f"{type(error).__name__}: {_unsigned(str(error))}"
 
 
 def _unsigned(text: str) -> str:

@@ -13,6 +13,7 @@ class Hub:
         self.commits = {}
         self.refs = {}
         self.headers_of = lambda data: {"ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        self.lfs_of = lambda data: None
         self.spoil = lambda request: None
         server.script = self.answer
 
@@ -36,7 +37,7 @@ class Hub:
         if (files := self.commits.get(commit)) is None:
             return request.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         if match[1]:
-            siblings = [{"rfilename": name} for name in files]
+            siblings = [{"rfilename": name, "lfs": self.lfs_of(data)} for name, data in files.items()]
             info = {"id": "org/name", "sha": commit, "siblings": siblings}
             return request.reply(200, json.dumps(info).encode())
         if (data := files.get(match[3])) is None:

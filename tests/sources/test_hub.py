@@ -3,6 +3,7 @@ import hashlib
 import json
 import logging
 import os
+import shutil
 import sys
 import time
 from concurrent.futures import Future
@@ -123,13 +124,82 @@ def test_a_warm_cache_serves_without_the_hub(hub, monkeypatch, how):
     hub.publish(sharded(TENSORS))
     load(hub)
     if how == "offline mode":
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        go_offline(monkeypatch)
     elif how == "no server":
         hub.options["hf_endpoint"] = f"http://127.0.0.1:{free_port()}"
     hub.server.script = lambda request: request.reply(500)
     assert_same(load(hub), TENSORS)
     with pytest.raises(sb.SourceError, match="not cached"):
         load(hub, "@other")
+
+
+def go_offline(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
+def test_offline_a_branch_is_where_it_was_last_seen(hub, monkeypatch, caplog):
+    hub.publish({"model.safetensors": FILE})
+    load(hub)
+    second = hub.publish({"model.safetensors": safetensors.numpy.save(NEWER)})
+    load(hub, f"@{second}")
+    assert_same(load(hub), NEWER)
+    go_offline(monkeypatch)
+    assert_same(load(hub), NEWER)
+    assert "may be old" not in caplog.text
+    (repo,) = (scanned := huggingface_hub.scan_cache_dir(hub.options["hf_cache_dir"])).repos
+    assert ({ref: each.commit_hash for ref, each in repo.refs.items()}, scanned.warnings) == (
+        {"main": second},
+        [],
+    )
+
+
+@pytest.mark.parametrize("downloads", [True, False])
+def test_offline_a_cached_file_does_not_pass_for_the_model(hub, monkeypatch, downloads):
+    hub.publish({"model.safetensors": FILE, "vae.safetensors": safetensors.numpy.save(NEWER)})
+    load(hub, "/vae.safetensors")
+    go_offline(monkeypatch)
+    hub.server.requests.clear()
+    assert_same(load(hub, "/vae.safetensors", hf_download=downloads), NEWER)
+    with pytest.raises(FileNotFoundError, match=r"not cached.*model\.safetensors"):
+        load(hub, hf_download=downloads)
+    assert not hub.server.requests
+
+
+def test_a_cache_that_the_hubs_own_library_filled_serves_offline(hub, monkeypatch):
+    hub.publish({"model.safetensors": FILE})
+    huggingface_hub.hf_hub_download(
+        "org/name",
+        "model.safetensors",
+        endpoint=hub.server.url,
+        cache_dir=hub.options["hf_cache_dir"],
+        token=False,
+    )
+    go_offline(monkeypatch)
+    assert_same(load(hub), TENSORS)
+
+
+def test_a_cache_that_was_copied_without_its_links_is_verified_offline(hub, monkeypatch, tmp_path):
+    hub.lfs_of = lambda data: {
+        "sha256": hashlib.sha256(data).hexdigest(),
+        "size": len(data),
+        "pointerSize": 130,
+    }
+    hub.publish({"model.safetensors": FILE})
+    load(hub)
+    go_offline(monkeypatch)
+    copy = shutil.copytree(hub.options["hf_cache_dir"], tmp_path / "copy")
+    assert_same(load(hub, hf_cache_dir=copy), TENSORS)
+
+
+@pytest.mark.parametrize("answer", [(500, b""), (200, b"<html>"), (200, b'{"id": "org/name"}')])
+def test_a_cached_branch_is_taken_with_a_warning_when_the_hub_fails(hub, caplog, answer):
+    commit = hub.publish({"model.safetensors": FILE})
+    load(hub)
+    hub.server.script = lambda request: request.reply(*answer)
+    assert_same(load(hub, f"@{commit}"), TENSORS)
+    assert "may be old" not in caplog.text
+    assert_same(load(hub), TENSORS)
+    assert f"{commit}, which may be old" in caplog.text
 
 
 def test_a_damaged_download_is_refused_and_the_cure_works(hub, own_cache):
