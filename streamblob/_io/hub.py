@@ -65,9 +65,18 @@ class HubPath(Location):
         return not self._path.endswith(".json") and self._repo.reads_by_ranges(self._path)
 
     def listing(self) -> list[str] | None:
+        below = self._below()
+        return sorted(path for path in below if "/" not in path) if below or not self._path else None
+
+    def folders(self) -> list[str]:
+        return sorted({path.partition("/")[0] for path in self._below() if "/" in path})
+
+    def _below(self) -> list[str]:
         prefix = f"{self._path}/" if self._path else ""
-        below = [path.removeprefix(prefix) for path in self._repo.files() if path.startswith(prefix)]
-        return sorted(path for path in below if "/" not in path) if below or not prefix else None
+        return [path.removeprefix(prefix) for path in self._repo.files() if path.startswith(prefix)]
+
+    def exists(self) -> bool:
+        return self._path in self._repo.files()
 
     def child(self, basename: str) -> Location:
         return HubPath(self._repo, os.path.join(self._path, basename))
@@ -76,10 +85,15 @@ class HubPath(Location):
         return HubPath(self._repo, os.path.join(os.path.dirname(self._path), basename))
 
     def known_sha256(self) -> str | None:
-        if self._is_left_on_hub or (digest := self._sha256) is None:
+        if self._is_sealed or self._is_left_on_hub or (digest := self._sha256) is None:
             return None
         # One who would not download a file would not hash it either.
         return digest if self._repo.downloads or os.path.exists(_table_path(digest)) else None
+
+    @cached_property
+    def _is_sealed(self) -> bool:
+        """A table that was published with the file also shows damage from before its upload."""
+        return self._repo.can_serve(self._path + TABLE_SUFFIX)
 
     @cached_property
     def _sha256(self) -> str | None:
@@ -98,6 +112,8 @@ class HubPath(Location):
         return blob
 
     def table(self) -> Location | None:
+        if self._is_sealed:
+            return super().table()
         digest = self.known_sha256()
         return LocalPath(_table_path(digest)) if digest else None
 

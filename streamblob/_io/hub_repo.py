@@ -62,6 +62,10 @@ class Repo:
     def has_sha256_ids(self) -> bool:
         return len(self._commit().id) == 64
 
+    def can_serve(self, path: str) -> bool:
+        commit = self._commit()
+        return path in commit.files and (commit.online or (self._snapshot(commit.id) / path).is_file())
+
     def reads_by_ranges(self, path: str) -> bool:
         if self.downloads or not importlib.util.find_spec("obstore"):
             return False

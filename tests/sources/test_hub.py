@@ -19,7 +19,7 @@ from streamblob._io import hub_repo
 from streamblob._save import sealing
 from streamblob.cli import app
 from tests.sources.minio import free_port
-from tests.sources.support import assert_cancels_promptly, eventually, sharded, under
+from tests.sources.support import assert_cancels_promptly, eventually, sealed, sharded, under
 from tests.support import assert_same, flip_bit, random_tensors
 
 TENSORS, NEWER = random_tensors(count=3), random_tensors(count=3, seed=1)
@@ -28,6 +28,14 @@ FILE = safetensors.numpy.save(TENSORS)
 
 def load(hub, path="", **options):
     return sb.sync.load(f"hf://org/name{path}", verify="require", storage_options={**hub.options, **options})
+
+
+def make_default(hub, monkeypatch):
+    """For commands, which take no storage options."""
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", hub.server.url)
+    template = hub.server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub.options["hf_cache_dir"]))
 
 
 def cached_weights(hub):
@@ -60,10 +68,7 @@ def test_inspect_fetches_only_headers(hub, monkeypatch, own_cache):
             logins.add(request.headers["Authorization"])
         hub.answer(request)
 
-    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", hub.server.url)
-    template = hub.server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub.options["hf_cache_dir"]))
+    make_default(hub, monkeypatch)
     monkeypatch.setenv("HF_TOKEN", "made-up")
     logins, hub.server.script = set(), script
     tensors = random_tensors(count=2, elements=500_000)
@@ -221,6 +226,30 @@ def test_later_damage_to_either_cache(hub, own_cache):
     flip_bit(cached_weights(hub), len(FILE) - 1)
     with pytest.raises(sb.ChecksumError, match=r"layer\.2.*downloaded again"):
         load(hub)
+
+
+@pytest.mark.parametrize("downloads", [True, False])
+def test_a_published_table_shows_damage_from_before_the_upload(hub, tmp_path, downloads):
+    files = sealed(tmp_path, TENSORS)
+    hub.publish(files)
+    assert_same(load(hub, hf_download=downloads), TENSORS)
+    flip_bit(tmp_path / "model.safetensors", len(FILE) - 1)
+    hub.publish({**files, "model.safetensors": (tmp_path / "model.safetensors").read_bytes()})
+    with pytest.raises(sb.ChecksumError, match=r"layer\.2"):
+        load(hub, hf_download=downloads)
+
+
+def test_a_recursive_audit_goes_into_subfolders(hub, monkeypatch, tmp_path):
+    with sb.sync.series(tmp_path / "run") as run:
+        run.save(1, TENSORS)
+    records = {f"run/{path.name}": path.read_bytes() for path in (tmp_path / "run").glob("*.txt")}
+    hub.publish({"model.safetensors": FILE, "a/unet/model.safetensors": FILE[:-8], **records})
+    make_default(hub, monkeypatch)
+    result = CliRunner().invoke(app, ["verify", "--recursive", "hf://org/name"])
+    assert result.exit_code == 1
+    assert all(
+        words in result.output for words in ("a/unet/model.safetensors", "which is missing", "1 sound")
+    )
 
 
 def test_a_cache_of_ours_that_cannot_be_written(hub, own_cache, caplog):
