@@ -17,6 +17,10 @@ PORTABLE = 1
 TO_GPU, TO_HOST, WITHIN_GPU = 1, 2, 3
 _OUT_OF_MEMORY = 2
 _REGISTERED_HOST_MEMORY = 1
+_RANGE_START_ADDRESS = 11
+_GetAttribute = ctypes.PYFUNCTYPE(
+    ctypes.c_int, ctypes.POINTER(ctypes.c_uint64), ctypes.c_int, ctypes.c_uint64
+)
 _MAX_PITCH = (1 << 31) - 1
 _DRIVER_FUNCTIONS = {
     "set_context": "cuCtxSetCurrent",
@@ -79,9 +83,18 @@ def load_kernel(gpu: int) -> int:
 
 
 def is_pinned(address: int, nbytes: int) -> bool:
-    """Asked on the current GPU."""
-    attributes = cupy().cuda.runtime.pointerGetAttributes
-    return all(attributes(at).type == _REGISTERED_HOST_MEMORY for at in (address, address + nbytes - 1))
+    """Whether it was pinned in one piece, as a direct copy needs. Asked on the current GPU."""
+    attributes, ends = cupy().cuda.runtime.pointerGetAttributes, (address, address + nbytes - 1)
+    if any(attributes(at).type != _REGISTERED_HOST_MEMORY for at in ends):
+        return False
+    return _range_start(ends[0]) == _range_start(ends[1])
+
+
+def _range_start(address: int) -> int:
+    """Zero if the driver will not say. It keeps the GIL, since it is asked for each tensor."""
+    function, start = ctypes.cast(driver_library().cuPointerGetAttribute, _GetAttribute), ctypes.c_uint64()
+    function(start, _RANGE_START_ADDRESS, address)
+    return start.value
 
 
 def gpu_count() -> int:

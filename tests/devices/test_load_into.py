@@ -1,3 +1,6 @@
+import mmap
+from contextlib import ExitStack
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -6,7 +9,7 @@ import torch
 import streamblob as sb
 from tests.support import TINY, flip_bit, offset_of
 
-from .rig import Rig, address_of, assert_all_hold, assert_holds, fetch
+from .rig import Rig, address_of, assert_all_hold, assert_holds, cuda, fetch
 
 SHAPE = (4, 6, 5, 8)
 VIEWS = {
@@ -140,6 +143,22 @@ def test_a_hot_swap_copies_from_the_pinned_tensors_themselves(standin, path, ten
     assert copies == {
         (address_of(targets[name]), address_of(each), each.nbytes) for name, each in staged.items()
     }
+
+
+def test_host_memory_whose_ends_were_pinned_apart(gpu_rig):
+    """CUDA refuses one copy over memory that is partly pinned."""
+    values, runtime = np.frombuffer(mmap.mmap(-1, 3 << 16), np.int32), cuda().runtime
+    values[:] = expected = np.arange(len(values), dtype=np.int32)
+    target = gpu_rig.put(np.zeros_like(values))
+    with gpu_rig.current(), ExitStack() as pinned:
+        for address in (address_of(values), address_of(values) + (2 << 16)):
+            runtime.hostRegister(address, 1 << 16, 1)
+            pinned.callback(runtime.hostUnregister, address)
+        sb.sync.load_into({"x": values}, {"x": target})
+        values[:] = 0
+        sb.sync.load_into({"x": target}, {"x": values})
+    assert_holds(target, expected)
+    assert_holds(values, expected)
 
 
 def test_from_tensors_on_the_same_device(rig, tensors):

@@ -15,6 +15,7 @@ from .machine import CUDARuntimeError
 
 HOST_MEMORY, DEVICE_MEMORY = 1, 2
 INVALID_CONTEXT = 201
+RANGE_START_ADDR = 11
 
 
 class Memcpy2D(ctypes.Structure):
@@ -104,6 +105,14 @@ def cuEventRecord(machine, event, stream):
 @_function(c_void_p)
 def cuEventSynchronize(machine, event):
     _event(machine, event).synchronize()
+
+
+@_function(POINTER(c_uint64), c_int, c_uint64)
+def cuPointerGetAttribute(machine, data, attribute, address):
+    assert attribute == RANGE_START_ADDR
+    if not (starts := machine.registrations(address, 1)):
+        raise CUDARuntimeError(hardware.INVALID_VALUE)
+    data[0] = starts[0]
 
 
 @cache

@@ -238,7 +238,7 @@ class Machine:
     def pin(self, address, nbytes):
         with self.lock:
             self.touch()
-            if any(start < address + nbytes and address < start + n for start, n in self.pinned.items()):
+            if self.registrations(address, nbytes):
                 raise CUDARuntimeError(REGISTERED)
             if sum(self.pinned.values()) + nbytes > self.pin_limit:
                 raise CUDARuntimeError(OUT_OF_MEMORY)
@@ -249,6 +249,11 @@ class Machine:
         pinned = self.pinned.copy()
         return any(start <= address <= start + n - nbytes for start, n in pinned.items())
 
+    def registrations(self, address, nbytes):
+        """The starts of those that reach into these bytes."""
+        pinned = self.pinned.copy()
+        return [start for start, n in pinned.items() if start < address + nbytes and address < start + n]
+
     def copy(self, target, target_pitch, source, source_pitch, width, height, gpus, stream):
         """`gpus` says where the target and the source must be: on that GPU, or for None on the host."""
 
@@ -258,6 +263,8 @@ class Machine:
                 raise CUDARuntimeError(INVALID_VALUE)
             flat = host_bytes(address, span) if gpu is None else self.device_bytes(address, span, gpu)
             pageable = gpu is None and not self.is_pinned(address, span)
+            if pageable and self.registrations(address, span):
+                raise CUDARuntimeError(INVALID_VALUE)
             return np.ndarray((height, width), np.uint8, flat, 0, (pitch, 1)), pageable
 
         with self.lock:
