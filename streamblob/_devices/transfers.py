@@ -50,7 +50,8 @@ class Transfers:
     CuPy destroys them on whatever GPU is current, which would start a context on GPU 0 in every rank.
 
     Attributes:
-        kernels: by GPU, the kernel that is to unpack, cast and scatter there.
+        kernels: by GPU, the kernel that is to unpack, cast and scatter there. It is dropped if the GPU has
+            no memory for it, and then the CPU does the work.
     """
 
     def __init__(self, caller: Caller, *, buffer_size: int, buffers: int, workers: int, streams: int) -> None:
@@ -168,11 +169,15 @@ class Transfers:
         handles.freed[: staging.ring_size] = [self._new_event(gpu) for _ in range(staging.ring_size)]
         handles.context = cuda.cupy().cuda.driver.ctxGetCurrent()
         handles.stream = self._streams[gpu][staging.number % self._stream_count].ptr
-        # Not from the framework's pool, which would keep it. If none is to be had, the CPU does the work.
-        with suppress(cuda.cupy().cuda.runtime.CUDARuntimeError):
-            if kernel := self.kernels.get(gpu):
-                size = self._buffer_size + self._jobs_size + _native.GPU_WORKSPACE
-                handles.buffer = cuda.cupy().cuda.runtime.mallocAsync(size, handles.stream)
+        if kernel := self.kernels.get(gpu):
+            runtime = cuda.cupy().cuda.runtime
+            size = self._buffer_size + self._jobs_size + _native.GPU_WORKSPACE
+            try:
+                # Not from the framework's pool, which would keep it.
+                handles.buffer = runtime.mallocAsync(size, handles.stream)
+            except runtime.CUDARuntimeError:
+                self.kernels.pop(gpu, None)
+            else:
                 handles.kernel = kernel
                 with self._lock:
                     self._gpu_buffers[gpu].append((handles.buffer, handles.stream))

@@ -56,11 +56,10 @@ def _tried(gpu: int) -> int | None:
         with Sizes.of(None, gpu=True).transfers(Caller()) as transfers:
             transfers.wait_for_caller([gpu])
             transfers.kernels[gpu] = kernel = cuda.load_kernel(gpu)
-            if _agrees_with_the_cpu(transfers, gpu, *_sample(transfers)) and _agrees_with_the_cpu(
-                transfers, gpu, *_sample_patches(transfers)
-            ):
+            samples = _sample(transfers), _sample_patches(transfers)
+            if all(_agrees_with_the_cpu(transfers, gpu, *each) for each in samples) and transfers.kernels:
                 return kernel
-        reason = "its results differ from the CPU's"
+        reason = "its results differ from the CPU's" if transfers.kernels else "CUDA gave it no memory"
     except Exception as error:  # CuPy has several for a library that is missing or refuses.
         reason = f"{type(error).__name__}: {error}"
     warnings.warn(

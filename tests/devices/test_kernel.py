@@ -126,6 +126,21 @@ def test_without_nvrtc_it_warns_once_and_uses_the_cpu(untried, packed):
     assert "libnvrtc" in said and not untried.machine.launches
 
 
+def test_a_kernel_that_had_no_memory_to_run_in_has_not_passed(untried, packed):
+    untried.machine.capacity = 2 << 20
+    with pytest.warns(RuntimeWarning, match="no memory"):
+        assert not kernels.trusted_kernels([1])
+    untried.machine.capacity = 1 << 30
+    assert loaded_twice(untried, packed) == []
+    assert not untried.machine.launches
+
+
+def test_a_gpu_with_room_for_the_tensors_alone_has_the_cpu_unpack(with_kernels, packed):
+    with_kernels.machine.capacity = sum(values.nbytes for values in packed[1].values())
+    assert_all_hold(with_kernels.load(packed[0], tuning=sb.Tuning(buffer_size=16 << 20)), packed[1])
+    assert not with_kernels.machine.launches
+
+
 @pytest.mark.parametrize("step", [0, 1])
 def test_a_kernel_that_gives_wrong_bytes_is_not_trusted(untried, packed, monkeypatch, step):
     real = driver_api._kernel()

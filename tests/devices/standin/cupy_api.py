@@ -80,7 +80,8 @@ class Runtime:
 
     @_typed
     def mallocAsync(self, size, stream):
-        self._machine.queue(stream)
+        if self._machine.used[self._machine.queue(stream).gpu] + size > self._machine.capacity:
+            raise CUDARuntimeError(hardware.OUT_OF_MEMORY)
         self._machine.kernel_buffers[address := self._machine.fresh_block(size)] = stream
         return address
 
