@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
+from contextlib import suppress
 
 from .._tensors.memory import Span
 from . import cuda
@@ -12,6 +13,8 @@ from .pages import aligned_bytes, withhold_from_children
 
 # Pinning 512 MiB takes as long as loading 8 GB, so this much stays pinned for the next call.
 KEPT_PINNED_BYTES = 128 << 20
+# None is unmapped while it is pinned: CUDA would take new memory at its address for the old pages.
+_PINNED: set[Buffer] = set()
 
 
 class Buffer:
@@ -32,14 +35,19 @@ class Buffer:
         try:
             runtime.hostRegister(self.address, len(self.view), cuda.PORTABLE)
             self.pinned_on = gpu
+            _PINNED.add(self)
         except runtime.CUDARuntimeError as error:
             cuda.warn_pinning_refused(error)
 
     def unpin(self) -> None:
+        """A GPU that has failed refuses, which is no fault of a call that uses another."""
+        runtime = cuda.cupy().cuda.runtime
         if self.pinned_on is not None:
-            cuda.use_gpu(self.pinned_on)
-            cuda.cupy().cuda.runtime.hostUnregister(self.address)
-            self.pinned_on = None
+            with suppress(runtime.CUDARuntimeError):
+                cuda.use_gpu(self.pinned_on)
+                runtime.hostUnregister(self.address)
+                self.pinned_on = None
+                _PINNED.discard(self)
 
 
 class _Kept:

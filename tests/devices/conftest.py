@@ -38,6 +38,7 @@ def machine(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", cupy_api.module(machine))
     torch_api.install(machine, monkeypatch)
     monkeypatch.setattr(staging.KEPT, "buffers", deque())
+    monkeypatch.setattr(staging, "_PINNED", set())
     monkeypatch.setattr(cuda, "_pinning_warning", threading.Lock())
     monkeypatch.setattr(kernels, "TRIED", {gpu: KERNELS + gpu for gpu in range(machine.gpu_count)})
     yield machine

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 import threading
@@ -52,6 +53,18 @@ def test_only_128_mib_stay_pinned_between_calls(machine, path):
     for mib in (40, 50, 60):
         sb.sync.load(path, device="cuda", tuning=sb.Tuning(buffer_size=mib * MIB))
     assert sorted(nbytes // MIB for nbytes in machine.pinned.values()) == [50, 60]
+
+
+def test_what_a_failed_gpu_cannot_unpin_stays_mapped(machine, path, tensors, monkeypatch):
+    """New memory at its address would pass for pinned, and another GPU would copy from the old pages."""
+    sb.sync.load(path, device="cuda:1", tuning=TINY)
+    stuck = list(machine.pinned)
+    machine.broken.add(1)
+    monkeypatch.setattr(staging, "KEPT_PINNED_BYTES", 0)
+    assert_all_hold(sb.sync.load(path, device="cuda:0"), tensors)
+    gc.collect()
+    assert list(machine.pinned) == stuck
+    assert all(ctypes.CDLL(None).msync(ctypes.c_void_p(at), 1, 0) == 0 for at in stuck)
 
 
 def test_every_copy_is_from_pinned_memory(standin, path):
