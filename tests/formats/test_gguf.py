@@ -117,6 +117,47 @@ async def test_a_malformed_header_is_refused_with_its_cause(data, cause):
         await sb.load(data)
 
 
+def with_blocks(path, kind, elements, nbytes, *, last):
+    """A float32 tensor, and one of this type that takes `nbytes`."""
+    blocks, w = np.arange(nbytes).astype(np.uint8), np.ones(8, np.float32)
+    rows = [(b"q", elements, kind, blocks), (b"w", 8, 0, w)][:: -1 if last else 1]
+    table, data = header(2, 0), b""
+    for name, size, code, values in rows:
+        table += text(name) + struct.pack("<IQIQ", 1, size, code, len(data))
+        data += values.tobytes() + bytes(-values.nbytes % 32)
+    path.write_bytes(table + bytes(-len(table) % 32) + data)
+    return {"q": blocks, "w": w}
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("block_bytes", [36, 40])
+async def test_q8_1_as_ggml_and_as_the_gguf_package_size_it(tmp_path, block_bytes, last):
+    expected = with_blocks(tmp_path / "m.gguf", 9, 32 * 20, 20 * block_bytes, last=last)
+    assert_same(await sb.load(tmp_path / "m.gguf"), expected)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(("kind", "elements", "nbytes"), [(42, 1024, 8 * 66), (41, 32, 18)])
+async def test_a_forks_type_is_known_wherever_it_lies(tmp_path, kind, elements, nbytes, last):
+    with_blocks(tmp_path / "m.gguf", kind, elements, nbytes, last=last)
+    async with sb.open(tmp_path / "m.gguf") as checkpoint:
+        assert (list(checkpoint.tensors), list(checkpoint.unreadable)) == (["w"], ["q"])
+
+
+async def test_a_cut_does_not_pass_for_a_forks_type(tmp_path):
+    expected = with_blocks(tmp_path / "m.gguf", 42, 1024, 16 * 18, last=True)
+    assert_same(await sb.load(tmp_path / "m.gguf"), expected)
+    with pytest.raises(sb.TruncatedError):
+        await sb.load((tmp_path / "m.gguf").read_bytes()[:-64])
+
+
+async def test_a_second_file_joined_to_the_first_is_named(tmp_path):
+    write_gguf(tmp_path / "m.gguf", TENSORS)
+    data = (tmp_path / "m.gguf").read_bytes()
+    with pytest.warns(UserWarning, match=f"from {len(data)}.*a second GGUF file"):
+        assert_same(await sb.load(data + one_tensor([4], 0)), TENSORS)
+
+
 async def test_the_last_tensor_may_be_unpadded_but_not_half_padded(tmp_path):
     values = {"w": np.ones(3, np.float32)}
     write_gguf(tmp_path / "m.gguf", values)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..._manifest import Entry, Fixes, Manifest, Storage
 from ..._tensors.info import MAX_RANK, TensorInfo
 from ..base import Input, limit_tensors
-from .header import Header
+from .header import MAGIC, Header
 from .split import ALIGNMENT_KEY, DEFAULT_ALIGNMENT, LaterPart, is_later_part, padded, siblings
 
 _PLAIN = {
@@ -55,7 +55,10 @@ _QUANTIZED = {
 }
 # Forks had given these numbers to types of their own before ggml did.
 _CONTESTED = (40, 41, 42)
+# The gguf package sizes this block with two float32 in it, and ggml with two float16.
+_Q8_1, _GGMLS_Q8_1 = 9, ("Q8_1", 32, 36)
 _LEAST_TENSOR_BYTES = 20
+_Block = tuple[str, int, int]
 
 
 class _Row(NamedTuple):
@@ -73,8 +76,10 @@ def parse(source: Input) -> Manifest:
     metadata = header.pairs(pair_count)
     rows = [_row(header) for _ in range(tensor_count)]
     unstated = is_later_part(metadata) and ALIGNMENT_KEY not in metadata
-    foreign = _foreign_types(rows, None if unstated else _alignment(metadata))
-    table = [(_info(row), row.offset) for row in rows if row.kind not in foreign]
+    stated = None if unstated else _alignment(metadata)
+    blocks = _blocks_of(rows, stated, source.size - padded(header.at, stated) if stated else None)
+    foreign = {row.kind for row in rows} - _PLAIN.keys() - blocks.keys()
+    table = [(_info(row, blocks), row.offset) for row in rows if row.kind not in foreign]
     unreadable = {
         row.name: f"has the ggml type {row.kind}, of a fork or a release that this streamblob does not know"
         for row in rows
@@ -82,13 +87,16 @@ def parse(source: Input) -> Manifest:
     }
     length = _data_length(table)
 
-    alignment = _alignment_that_fits(header.at, length, source.size) if unstated else _alignment(metadata)
+    alignment = stated or _alignment_that_fits(header.at, length, source.size)
     start = padded(header.at, alignment)
     if unreadable:
         source.need(start + max(row.offset for row in rows))
     # Some writers leave the last tensor unpadded, but none pads it by half.
     if table and source.size != start + length:
         source.need(start + padded(length, alignment))
+    end = start + padded(length, alignment)
+    if end + len(MAGIC) <= source.size and source.read(end, len(MAGIC)) == MAGIC:
+        unreadable[f"bytes from {end}"] = "is a second GGUF file, joined to the first"
 
     entries = []
     for info, offset in table:
@@ -118,23 +126,39 @@ def _row(header: Header) -> _Row:
     return _Row(name, [header.count() for _ in range(rank)][::-1], header.scalar("I"), header.scalar("Q"))
 
 
-def _foreign_types(rows: list[_Row], alignment: int | None) -> set[int]:
-    """The types that we do not know, and those whose tensors do not take the room that ggml's would."""
-    foreign = {row.kind for row in rows} - _PLAIN.keys() - _QUANTIZED.keys()
-    for row, following in pairwise(sorted(rows, key=attrgetter("offset"))):
-        if row.kind in _CONTESTED and all(row.shape):
-            _, elements, nbytes = _QUANTIZED[row.kind]
-            spare = following.offset - row.offset - math.prod(row.shape) // elements * nbytes
-            if spare < 0 or spare >= (alignment or following.offset & -following.offset):
-                foreign.add(row.kind)
-    return foreign
+def _blocks_of(rows: list[_Row], alignment: int | None, data_bytes: int | None) -> dict[int, _Block]:
+    """The quantized types of this file. Where writers differ, the room that the tensors take decides."""
+    ordered = sorted(rows, key=attrgetter("offset"))
+
+    def fits(kind: int, block: _Block, *, may_be_cut: bool = False) -> bool:
+        _, elements, nbytes = block
+        ends = [
+            (row, after.offset) for row, after in pairwise(ordered) if row.kind == kind and all(row.shape)
+        ]
+        # The file's end is the poorer witness: it may be cut, or added to.
+        if by_size := not ends and data_bytes is not None and ordered[-1].kind == kind:
+            ends = [(ordered[-1], data_bytes or 0)]
+        for row, end in ends:
+            spare = end - row.offset - math.prod(row.shape) // elements * nbytes
+            if (spare < 0 and not (by_size and may_be_cut)) or spare >= (alignment or end & -end):
+                return False
+        return all(row.shape and row.shape[-1] % elements == 0 for row in rows if row.kind == kind)
+
+    blocks = {kind: _QUANTIZED[kind] for kind in {row.kind for row in rows} & _QUANTIZED.keys()}
+    if _Q8_1 in blocks and not fits(_Q8_1, blocks[_Q8_1]) and fits(_Q8_1, _GGMLS_Q8_1):
+        blocks[_Q8_1] = _GGMLS_Q8_1
+    return {
+        kind: block
+        for kind, block in blocks.items()
+        if kind not in _CONTESTED or fits(kind, block, may_be_cut=True)
+    }
 
 
-def _info(row: _Row) -> TensorInfo:
+def _info(row: _Row, blocks: dict[int, _Block]) -> TensorInfo:
     name, shape, kind, _ = row
     if kind in _PLAIN:
         return TensorInfo(name, _PLAIN[kind], shape)
-    type_name, elements, nbytes = _QUANTIZED[kind]
+    type_name, elements, nbytes = blocks[kind]
     if not shape or shape[-1] % elements:
         raise ValueError(f"the rows of tensor {name!r}, {shape}, are not whole {type_name} blocks")
     return TensorInfo(name, "uint8", [*shape[:-1], shape[-1] // elements * nbytes], quantization=type_name)
