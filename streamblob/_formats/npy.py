@@ -6,7 +6,8 @@ import ast
 import math
 import re
 from collections.abc import Callable
-from functools import cache, lru_cache, reduce
+from functools import cache, lru_cache, partial, reduce
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,14 +17,18 @@ from .._manifest import Entry, Fixes, Manifest, Storage, Tile
 from .._tensors.dtypes import ELEMENT_SIZES
 from .._tensors.info import Shape, TensorInfo
 from .._tensors.tree import DROP, Placeholder, Ref, UniqueNames
-from .base import MAX_HEADER_BYTES, Format, Input
+from .base import MAX_HEADER_BYTES, Format, Input, limit_tensors
 from .recoding import recoded
 
 MAGIC = b"\x93NUMPY"
 # NumPy's own limit, which keeps `literal_eval` safe.
 _MAX_LITERAL_BYTES = 10_000
 MAX_STRINGS = 1_000_000
+# One record is made to learn its fields, even of an array that has none.
+_MAX_RECORD_BYTES = 16 << 20
 _SIMPLE_TYPE = re.compile(r"[<>|=]?[biufcVSU]\d{1,9}")
+# Of the ml_dtypes types only these call themselves numbers; the rest are saved as void.
+_FROM_ML_DTYPES = {"f1": "float8_e5m2", "c4": "complex32"}
 
 
 class Array(NamedTuple):
@@ -44,8 +49,7 @@ class Array(NamedTuple):
 
     @property
     def dtype(self) -> str:
-        # Of the ml_dtypes types only this one calls itself a float; the rest are saved as void.
-        return "float8_e5m2" if self.descr.endswith("f1") else np.dtype(self.descr).name
+        return _FROM_ML_DTYPES.get(self.descr.lstrip("<>|=")) or np.dtype(self.descr).name
 
     def entry(self, name: str, storage: Storage, offset: int = 0, *, inner_dims: int = 0) -> Entry:
         """The last `inner_dims` are those of a record's field, which are in C's order in any array."""
@@ -119,8 +123,11 @@ def read_header(first_bytes: Callable[[int], bytes], name: str) -> Header:
 @lru_cache(maxsize=256)
 def _fields(literal: str) -> tuple[Any, Any, Any]:
     try:
-        # Python 2 wrote sizes as `3L`.
-        fields = ast.literal_eval(re.sub(r"(?<=[( ])(\d+)L(?=[,)])", r"\1", literal))
+        try:
+            fields = ast.literal_eval(literal)
+        except SyntaxError:
+            # Python 2 wrote sizes as `3L`.
+            fields = ast.literal_eval(re.sub(r"(?<=[( ])(\d+)L(?=[,)])", r"\1", literal))
         if not describe(fields["descr"], fields["shape"], False):
             np.lib.format.descr_to_dtype(fields["descr"])
         return fields["descr"], fields["shape"], fields["fortran_order"]
@@ -138,14 +145,14 @@ class Arrays:
         self._entries: list[Entry] = []
         self._strings_left = MAX_STRINGS
 
-    def add(self, name: str, header: Header, content: Storage, read: Callable[[], bytes]) -> None:
-        """`content` is the array's file, header and all, and `read` gives its bytes."""
+    def add(self, name: str, header: Header, content: Storage, read: Callable[[], bytes] | None) -> None:
+        """`content` is the array's file, header and all, and `read` gives its bytes, if they may be held."""
         if header.size is None:
             self.unreadable[name] = "is an object array, which is a pickle and not a tensor"
         elif isinstance(header.descr, str):
             self._add(self.tree, name, name, header, lambda: _past(content, header.start), read)
         else:
-            self._add_fields(self.tree, name, name, (), header, content, cache(read))
+            self._add_fields(self.tree, name, name, (), header, content, read and cache(read))
 
     def _add_fields(
         self,
@@ -155,10 +162,10 @@ class Arrays:
         path: tuple[str, ...],
         header: Header,
         content: Storage,
-        read: Callable[[], bytes],
+        read: Callable[[], bytes] | None,
     ) -> None:
         record = header.record
-        if record.itemsize > max(content.nbytes, _MAX_LITERAL_BYTES):
+        if record.itemsize > max(content.nbytes, _MAX_RECORD_BYTES):
             raise ValueError(f"the records of {name!r} are larger than its file")
 
         def field_of(records: NDArray[Any]) -> NDArray[Any]:
@@ -178,7 +185,7 @@ class Arrays:
             name,
             described,
             lambda: (recoded(content, record, field_of, header.start), 0),
-            lambda: field_of(np.frombuffer(read(), record, offset=header.start)).tobytes(),
+            read and (lambda: field_of(np.frombuffer(read(), record, offset=header.start)).tobytes()),
             inner_dims=sample.ndim - 1,
         )
 
@@ -189,18 +196,22 @@ class Arrays:
         name: str,
         header: Header,
         place: Callable[[], tuple[Storage, int]],
-        read: Callable[[], bytes],
+        read: Callable[[], bytes] | None,
         inner_dims: int = 0,
     ) -> None:
         array = describe(*header[:3])
         if array is None or (array.is_text and array.fortran_order and inner_dims):
             self.unreadable[name] = f"has the type {header.descr!r}, which no tensor can hold"
-        elif array.is_text:
-            parent[key] = array.text(read()[header.start :], self._strings_left)
-            self._strings_left -= array.strings if array.strings <= self._strings_left else 0
-        else:
+        elif not array.is_text:
             self._entries.append(array.entry(name, *place(), inner_dims=inner_dims))
             parent[key] = Ref(name)
+        elif read is None:
+            self.unreadable[name] = (
+                f"holds strings, whose reading is over the limit of {MAX_HEADER_BYTES} bytes"
+            )
+        else:
+            parent[key] = array.text(read()[header.start :], self._strings_left)
+            self._strings_left -= array.strings if array.strings <= self._strings_left else 0
 
     def manifest(self) -> Manifest:
         is_flat = all(isinstance(value, Ref) for value in self.tree.values())
@@ -216,15 +227,18 @@ def _past(content: Storage, start: int) -> tuple[Storage, int]:
 
 
 def _parse(source: Input) -> Manifest:
-    def read() -> bytes:
-        if size > MAX_HEADER_BYTES:
-            raise ValueError(f"{size} bytes with strings in them are over the limit of {MAX_HEADER_BYTES}")
-        return source.read(0, size)
-
-    header = read_header(lambda count: source.read(0, count), source.basename or "it")
-    source.need(size := header.size or header.start)
-    arrays = Arrays()
-    arrays.add(source.basename.rpartition(".")[0] or source.basename, header, Storage.at(0, size), read)
+    arrays, start = Arrays(), 0
+    stem = source.basename.rpartition(".")[0] or source.basename
+    for number in count(1):
+        limit_tensors(number, "arrays")
+        header = read_header(partial(source.read, start), source.basename or "it")
+        source.need(end := start + (size := header.size or header.start))
+        read = partial(source.read, start, size) if size <= MAX_HEADER_BYTES else None
+        arrays.add(arrays.names.claim(stem), header, Storage.at(start, size), read)
+        # Each `np.save` to a file that is open adds an array.
+        if source.read(end, min(len(MAGIC), source.size - end)) != MAGIC:
+            break
+        start = end
     return arrays.manifest()
 
 

@@ -6,13 +6,23 @@ from functools import partial
 
 from .._manifest import Manifest
 from . import npy
-from .base import Format, Input
-from .ziparchive import END_MAGIC, STORED, Archive, Member, has_member, is_clutter
+from .base import MAX_HEADER_BYTES, Format, Input
+from .ziparchive import END_MAGIC, MAGIC, STORED, Archive, Member, has_member, is_clutter
 
 
 def _recognises(head: bytes, source: Input) -> bool:
     is_empty_zip = head == END_MAGIC + bytes(18)
-    return is_empty_zip or has_member(head, source, lambda name: name.endswith(".npy"))
+    if is_empty_zip or has_member(head, source, lambda name: name.endswith(".npy")):
+        return True
+    if not (head.startswith(MAGIC) and source.basename.lower().endswith(".npz")):
+        return False
+    archive = Archive(source)
+    return any(_is_array(archive, member) for member in archive.members.values())
+
+
+def _is_array(archive: Archive, member: Member) -> bool:
+    """NumPy goes by the content, so writers in other languages can leave the suffix out."""
+    return member.name.endswith(".npy") or archive.peek(member, len(npy.MAGIC)) == npy.MAGIC
 
 
 def _parse(source: Input) -> Manifest:
@@ -23,11 +33,12 @@ def _parse(source: Input) -> Manifest:
         if is_clutter(member.name):
             continue
         name = arrays.names.claim(member.name.removesuffix(".npy"))
-        if not member.name.endswith(".npy"):
+        if not _is_array(archive, member):
             arrays.tree[name] = archive.read(member)
             continue
         header, odd = _header(archive, member, name), len(arrays.unreadable)
-        arrays.add(name, header, archive.storage(member), partial(archive.read, member))
+        fits = member.method == STORED or member.size <= MAX_HEADER_BYTES
+        arrays.add(name, header, archive.storage(member), partial(archive.read, member) if fits else None)
         is_recoded = member.method != STORED and not isinstance(header.descr, str)
         # The header shares its CRC with the data, so a load checks both, unless it does not see all the data.
         if header.size == header.start or len(arrays.unreadable) > odd or is_recoded:

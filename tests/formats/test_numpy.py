@@ -46,6 +46,52 @@ def test_npy_from_python_2():
     assert_same(sb.sync.load(data), {"": np.ones((2, 3))})
 
 
+def test_arrays_that_were_saved_one_after_another(tmp_path):
+    records = np.array([(1, "a"), (2, "b")], [("n", "i4"), ("label", "U1")])
+    with open(path := tmp_path / "log.npy", "wb") as file:
+        for array in (GRID, np.array(["x"]), records, ARRAYS["fortran"]):
+            np.save(file, array)
+    weights = sb.sync.load(path)
+    assert_same(weights, {"log": GRID, "log#3.n": records["n"], "log#4": native(ARRAYS["fortran"])})
+    assert weights.extras == {"log#2.0": "x", "log#3.label.0": "a", "log#3.label.1": "b"}
+    with pytest.raises(sb.TruncatedError):
+        sb.sync.load(path.read_bytes()[:-1])
+
+
+def test_a_field_may_be_named_like_a_size_from_python_2():
+    data = written(np.savez, a=np.ones(3, [("volume (2L)", "f4")]))
+    assert_same(sb.sync.load(data), {"a.volume (2L)": np.ones(3, "f4")})
+
+
+def test_an_empty_array_of_large_records():
+    data = written(np.savez, a=np.ones(0, [("image", "u1", (224, 224))]))
+    assert_same(sb.sync.load(data), {"a.image": np.ones((0, 224, 224), "u1")})
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_members_without_their_suffix(tmp_path, method):
+    (path := tmp_path / "a.npz").write_bytes(zipped({"w": written(np.save, GRID)}, method))
+    with np.load(path) as expected:
+        assert_same(sb.sync.load(path), dict(expected))
+
+
+@pytest.mark.skipif(not hasattr(ml_dtypes, "complex32"), reason="ml_dtypes is too old")
+def test_complex32():
+    values = np.array([1 + 2j, -3j]).astype(ml_dtypes.complex32)
+    assert sb.sync.load(written(np.savez, a=values))["a"].tobytes() == values.tobytes()
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez_compressed])
+def test_more_text_than_the_limit_does_not_stop_the_numbers(tmp_path, monkeypatch, save):
+    for module in ("npy", "npz", "ziparchive"):
+        monkeypatch.setattr(f"streamblob._formats.{module}.MAX_HEADER_BYTES", 1000)
+    records = np.ones(50, [("text", "U100"), ("vector", "f4", (4,))])
+    path = tmp_path / ("arr_0.npy" if save is np.save else "a.npz")
+    save(path, records)
+    with pytest.warns(UserWarning, match="'arr_0.text'.*over the limit"):
+        assert_same(sb.sync.load(path), {"arr_0.vector": records["vector"]})
+
+
 @SAVERS
 def test_npz(save):
     weights = sb.sync.load(written(save, **ARRAYS), tuning=TINY)
