@@ -49,14 +49,22 @@ class _Program:
         self._external: set[str] = set()
 
     def manifest(self) -> Manifest:
+        delegated = {}
         for plan in self._root.children(1):
             name = plan.text(0)
             for index, value in enumerate(plan.children(2)):
                 if value.number(0, "Uint8") == _TENSOR_TAG and (tensor := value.child(1)):
                     self._add(name, index, tensor)
+            for index, delegate in enumerate(plan.children(7)):
+                self._root.buffer.spend(len(name) // 8)
+                reason = f"is packed for {delegate.text(0)}, with any weights that this backend took"
+                delegated[f"{name}/delegate/{index}"] = reason
         for named in self._root.children(7):
             self._segments.add_blob(named.text(0), self._segments[named.number(1, "Uint32")])
         manifest = self._segments.manifest()
+        # With named data, a backend's weights are there, and are delivered.
+        if not self._root.vector(7, 4)[1]:
+            manifest.unreadable = delegated
         if self._external:
             manifest.metadata["external"] = sorted(self._external)
         return manifest
