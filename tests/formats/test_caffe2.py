@@ -95,6 +95,26 @@ async def test_quantized_and_foreign_blobs():
     assert weights.extras == {"q.scale": 0.5, "q.zero_point": 3, "r": sb.Placeholder("Reader", (b"abcd",))}
 
 
+@pytest.mark.parametrize(
+    ("blob", "reason"),
+    [
+        (field(1, "odd") + field(2, "QTensor") + field(5, field(1, 2)), "QTensor"),
+        (tensor_blob("odd", [1], 0, field(6, field(1, "inner"))), "data type 0"),
+    ],
+)
+async def test_an_odd_blob_does_not_hide_the_rest(blob, reason):
+    with pytest.warns(UserWarning, match=f"'odd'.*{reason}"):
+        assert_same(await sb.load(record("odd#%0", blob) + chunks((0, 12))), {"w": W})
+    with pytest.raises(sb.FormatError, match="disagree"):
+        await sb.load(chunks((0, 12)) + record("w#%1", blob))
+
+
+async def test_a_tensorflow_model_is_not_taken_for_a_cut_minidb(tmp_path):
+    (tmp_path / "saved_model.pb").write_bytes(field(1, 1) + field(2, field(1, field(4, "serve"))))
+    with pytest.raises(sb.FormatError, match="TensorFlow"):
+        await sb.load(tmp_path)
+
+
 @pytest.mark.parametrize("kind", ["minidb", "net"])
 def test_opening_reads_no_values(kind):
     class Counting(io.BytesIO):

@@ -21,6 +21,8 @@ def _parse(source: Input) -> Manifest:
     # A message's first bytes are tags and text, and a minidb's the length of a short key.
     if head[:1] in (b"\x0a", b"\x12") and head[2:4] != bytes(2):
         return net.parse(source)
+    if any(head[2:4]) and source.basename.lower().endswith(".pb"):
+        raise ValueError("it is no net, blob or minidb. TensorFlow's and ONNX's .pb files are not read")
     return blobs.parse_minidb(source)
 
 

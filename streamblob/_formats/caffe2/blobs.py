@@ -17,7 +17,7 @@ from ...errors import TruncatedError
 from .. import note
 from ..base import SNIFF_BYTES, Input
 from . import counting, messages, values
-from .chunks import Chunk, assemble, read_chunk
+from .chunks import Chunk, UnreadableBlob, assemble, read_chunk
 from .messages import DELIMITED, Field
 
 HEAD_BYTES = SNIFF_BYTES
@@ -83,6 +83,7 @@ class _Blobs:
         self._chunks: dict[str, list[Chunk]] = {}
         self._contents: dict[str, list[Any]] = defaultdict(list)
         self._names: set[str] = set()
+        self._unreadable: dict[str, str] = {}
         self._noted: Any = None
 
     def add(self, name: str | None, start: int, end: int) -> None:
@@ -101,17 +102,22 @@ class _Blobs:
             if name not in self._contents:
                 self._claim(name, None)
             self._contents[name].append(blob)
-        elif held[0].number == _TENSOR:
-            if name not in self._chunks:
-                self._claim(name, None)
-            self._chunks.setdefault(name, []).append(read_chunk(self._source, name, held[0]))
-        else:
-            self._add_quantized(name, blob.type, held[0])
+            return
+        try:
+            if held[0].number == _TENSOR:
+                self._add_chunk(name, read_chunk(self._source, name, held[0]))
+            else:
+                self._add_quantized(name, blob.type, held[0])
+        except UnreadableBlob as error:
+            self._unreadable[name] = str(error)
 
     def manifest(self) -> Manifest:
+        for name in self._unreadable.keys() & self._values.keys():
+            raise ValueError(f"the records of the blob {name!r} disagree on its type")
         self._values.update({name: assemble(self._source, chunks) for name, chunks in self._chunks.items()})
         self._values.update({name: _content(name, blobs) for name, blobs in self._contents.items()})
         manifest = values.manifest_of(self._values)
+        manifest.unreadable = self._unreadable
         if self._noted is not None:
             note.adopt(manifest, self._noted.note)
             if len(self._names) < self._noted.blob_count:
@@ -132,9 +138,14 @@ class _Blobs:
             raise ValueError(f"the blob {name!r} is doubled")
         self._values[name] = value
 
+    def _add_chunk(self, name: str, chunk: Chunk) -> None:
+        if name not in self._chunks:
+            self._claim(name, None)
+        self._chunks.setdefault(name, []).append(chunk)
+
     def _add_quantized(self, name: str, kind: bytes, message: Field) -> None:
         if kind != b"Int8TensorCPU":
-            raise ValueError(f"the blob {name!r} is a {values.text_or_bytes(kind)!r}, which cannot be read")
+            raise UnreadableBlob(f"is a {values.text_or_bytes(kind)!r}, which no tensor can hold")
         fields = self._fields(message.content, message.end)
         data = [field for field in fields if field.number == _QTENSOR_DATA]
         tensor = messages.read_fields(self._source, "QTensor", [each for each in fields if each not in data])

@@ -27,6 +27,10 @@ class MissingChunkError(TruncatedError, FormatError):
     """A file cut between two records looks like one written wrong, so callers may catch it as either."""
 
 
+class UnreadableBlob(ValueError):
+    """A blob that may be sound, of a kind that no tensor can hold."""
+
+
 class Chunk(NamedTuple):
     """Elements `begin` to `end` of a tensor: where they lie, or the strings themselves."""
 
@@ -52,7 +56,7 @@ def read_chunk(source: Input, name: str, message: Field) -> Chunk:
 
     code = tensor.data_type if tensor.HasField("data_type") else values.FLOAT
     if code not in (*values.DTYPES, values.STRING) and not (code == values.UNDEFINED and 0 in tensor.dims):
-        raise ValueError(f"tensor {name!r} has the data type {code}, which is not numbers or strings")
+        raise UnreadableBlob(f"has the data type {code}, which is not numbers or strings")
     dtype = values.DTYPES.get(code, "float32")
     info = TensorInfo(name, dtype, tensor.dims, device=values.device_of(tensor.device_detail))
     begin, end = (tensor.segment.begin, tensor.segment.end) if tensor.HasField("segment") else (0, info.numel)
