@@ -49,6 +49,16 @@ def test_slices_and_casts_of_packed_tensors(rig, packed):
         assert_all_hold(rig.load(path, select=select, dtype=dtype), expected)
 
 
+@pytest.mark.parametrize("name", ["bfloat16", "float32"])
+def test_a_packed_tensor_into_memory_at_an_odd_address(gpu_rig, packed, name):
+    values = packed[1][name]
+    memory = gpu_rig.put(expected := np.zeros(values.nbytes + 1, np.uint8))
+    view = sb.TensorView(sb.TensorInfo(name, name, values.shape), gpu_rig.view(memory, lambda a: a[1:]))
+    sb.sync.load_into(packed[0], {name: view}, select=[name])
+    expected[1:] = values.reshape(-1).view(np.uint8)
+    assert_holds(memory, expected)
+
+
 def test_a_compressed_save_from_any_device(rig, tmp_path, packed):
     sb.sync.save(tmp_path / "again.sblob", rig.put_all(packed[1]), compress=True)
     assert_all_hold(sb.sync.load(tmp_path / "again.sblob"), packed[1])

@@ -1,7 +1,12 @@
 """The stand-in is as unforgiving as it claims, and its calls are those of the real CuPy."""
 
+import ctypes
+import faulthandler
 import inspect
+import os
 import re
+import resource
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +18,7 @@ from streamblob._devices.caller import Caller
 from streamblob._tensors.dtypes import ELEMENT_SIZES, numpy_dtype
 
 from .rig import Rig, address_of, cuda, fetch
-from .standin import cupy_api
+from .standin import cupy_api, driver_api
 from .standin.machine import FRESH, CUDARuntimeError, Machine
 
 
@@ -56,6 +61,30 @@ def test_misuse_is_an_error(machine):
     ):
         with pytest.raises(CUDARuntimeError):
             misuse()
+
+
+def test_a_new_thread_has_no_context(machine):
+    def before_and_after():
+        cuda().runtime.getDevice()
+        before = cuda().driver.ctxGetCurrent()
+        cuda().Event()
+        return bool(before), bool(cuda().driver.ctxGetCurrent())
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(before_and_after).result() == (False, True)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("offset", [0, 4])
+def test_a_kernel_faults_on_a_misaligned_address(offset):
+    kernel, jobs = driver_api._kernel(), np.zeros(64, np.int64)
+    if not (child := os.fork()):
+        faulthandler.disable()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        # One job of zeros, which unpacks nothing.
+        kernel(*map(ctypes.c_int64, (address_of(jobs) + offset, 1, 0, 1, 1)))
+        os._exit(0)
+    assert os.WIFSIGNALED(os.waitpid(child, 0)[1]) == bool(offset)
 
 
 def parameters(function):

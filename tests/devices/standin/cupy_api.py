@@ -54,7 +54,7 @@ class Runtime:
     def setDevice(self, device):
         if not 0 <= device < self._machine.gpu_count:
             raise CUDARuntimeError(hardware.INVALID_DEVICE)
-        self._machine.thread.gpu = device
+        self._machine.thread.gpu, self._machine.thread.has_context = device, True
         self._machine.contexts.add(device)
 
     @_typed
@@ -293,11 +293,12 @@ def empty(shape, dtype=float, order="C"):
 
 
 def ctxGetCurrent():
-    return hardware.CONTEXTS + _machine().touch()
+    """A thread has none until it calls the runtime for more than the current GPU's index."""
+    return hardware.CONTEXTS + _machine().touch() if _machine().thread.has_context else 0
 
 
 def moduleLoadData(image):
-    assert image == b"compiled"
+    assert image == b"compiled" and ctxGetCurrent()
     return hardware.KERNELS + _machine().touch()
 
 

@@ -117,8 +117,10 @@ def cuPointerGetAttribute(machine, data, attribute, address):
 
 @cache
 def _kernel():
+    # A GPU faults on a misaligned address and clamps a long shift, where this CPU would carry on.
+    strict = "-fsanitize=alignment,shift-exponent", "-fsanitize-undefined-trap-on-error"
     with tempfile.TemporaryDirectory() as folder:
-        compile_c("-shared", Path(__file__).with_name("kernel.c"), "-o", f"{folder}/kernel.so")
+        compile_c(*strict, "-shared", Path(__file__).with_name("kernel.c"), "-o", f"{folder}/kernel.so")
         return ctypes.PyDLL(f"{folder}/kernel.so").run_jobs
 
 

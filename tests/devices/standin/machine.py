@@ -93,6 +93,7 @@ class Queue:
 class _Thread(threading.local):
     gpu = 0
     context = None
+    has_context = False
 
     def __init__(self):
         self.streams = {}
@@ -137,6 +138,7 @@ class Machine:
         if not self.has_driver:
             raise CUDARuntimeError(NO_DRIVER)
         self.contexts.add(self.thread.gpu)
+        self.thread.has_context = True
         self.check(self.thread.gpu)
         return self.thread.gpu
 
