@@ -14,7 +14,7 @@ from .._io.base import Location
 from .._meter import Meter
 from .._open.parsing import Parsed, adopt_table
 from .._resources import usable_cores
-from .._run.file_checksums import block_crcs
+from .._run.file_checksums import block_crcs, check_all
 from .._tuning import Tuning
 from .._workers import in_worker, together
 from ..errors import ChecksumError, SourceError
@@ -79,6 +79,10 @@ async def _seal_once(parsed: Parsed, sha256: str, turns: trio.Semaphore) -> None
         except ChecksumError as error:
             error.args = (f"{error.args[0]}. {cure}",)
             raise
+        # The sha256 is of whatever was uploaded. Only the file's own checksums show damage from before.
+        if parsed.shard.manifest.checked:
+            async with turns:
+                await check_all([parsed.shard], None, Meter(), decoding=False)
         adopt_table(parsed.shard.manifest, blocks)
         await in_worker(_keep, parsed, blocks)
     parsed.shard.manifest.damage_hint = f"The file is damaged. {cure}"

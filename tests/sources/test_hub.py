@@ -20,7 +20,7 @@ from streamblob._save import sealing
 from streamblob.cli import app
 from tests.sources.minio import free_port
 from tests.sources.support import assert_cancels_promptly, eventually, sealed, sharded, under
-from tests.support import assert_same, flip_bit, random_tensors
+from tests.support import assert_same, flip_bit, offset_of, random_tensors
 
 TENSORS, NEWER = random_tensors(count=3), random_tensors(count=3, seed=1)
 FILE = safetensors.numpy.save(TENSORS)
@@ -237,6 +237,18 @@ def test_a_published_table_shows_damage_from_before_the_upload(hub, tmp_path, do
     hub.publish({**files, "model.safetensors": (tmp_path / "model.safetensors").read_bytes()})
     with pytest.raises(sb.ChecksumError, match=r"layer\.2"):
         load(hub, hf_download=downloads)
+
+
+@pytest.mark.parametrize("name", ["model.sblob", "model.safetensors", "model.pt"])
+def test_a_files_own_checksums_show_damage_from_before_the_upload(hub, tmp_path, name):
+    sb.sync.save(path := tmp_path / name, TENSORS)
+    hub.publish({name: path.read_bytes()})
+    assert_same(load(hub), TENSORS)
+    flip_bit(path, offset_of(path, next(iter(TENSORS.values()))))
+    hub.publish({name: path.read_bytes()})
+    for _ in range(2):
+        with pytest.raises(sb.ChecksumError, match=r"layer\.0"):
+            load(hub)
 
 
 def test_a_recursive_audit_goes_into_subfolders(hub, monkeypatch, tmp_path):
