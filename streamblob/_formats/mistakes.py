@@ -15,6 +15,7 @@ _MISTAKES = {
     rb"#version: 0\.2": "a tokenizer file (merges), not a model's weights",
     rb'\{\s*"': "a JSON file, not a checkpoint or the index of one",
     rb"streamblob-crc32 ": "a checksum table. Name the file that it lies beside",
+    rb"lmgg|fmgg|tjgg": "a ggml file from before GGUF, which is not read. Get the model as GGUF",
     rb"PK\x03\x04": "a zip archive that holds no PyTorch, NumPy or Mila checkpoint. Unpack it first",
     rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ": "compressed (gzip, zstd or xz). Unpack it first",
 }

@@ -213,3 +213,10 @@ async def test_parts_that_are_missing_renamed_or_mixed(tmp_path):
     write_split(tmp_path / "larger", tensors=random_tensors(6))[1].rename(parts[1])
     with pytest.raises(sb.FormatError, match="not the parts of one"):
         await sb.load(parts[0])
+
+
+@pytest.mark.parametrize("magic", [b"ggml", b"ggmf", b"ggjt"])
+def test_the_formats_before_gguf_are_named(tmp_path, magic):
+    (tmp_path / "ggml-model.bin").write_bytes(magic[::-1] + np.arange(1, 99, dtype="<i4").tobytes())
+    with pytest.raises(sb.FormatError, match="before GGUF"):
+        sb.sync.load(tmp_path / "ggml-model.bin")
