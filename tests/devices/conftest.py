@@ -1,5 +1,7 @@
 """`rig` runs a test on the host, the stand-in and a real GPU; `gpu_rig` on the last two; `torch_rig` on all
-three with torch; `standin` on the stand-in alone.
+three with torch; `standin` on the stand-in alone; `real_rig` on a real GPU alone.
+
+The way to a GPU is the same for both frameworks, so CuPy tests it with the kernel and torch without.
 """
 
 import sys
@@ -56,7 +58,6 @@ def _rig(request):
         return Rig("cpu", framework)
     if where == "standin":
         machine = request.getfixturevalue("machine")
-        # The way to a GPU is the same for both frameworks, so one of them tests each way.
         if framework == "torch":
             kernels.TRIED.update(dict.fromkeys(kernels.TRIED))
         # Not GPU 0, on which every thread starts.
@@ -64,7 +65,13 @@ def _rig(request):
     cupy = pytest.importorskip("cupy")
     if not cupy.cuda.is_available() or (framework == "torch" and not torch.cuda.is_available()):
         pytest.skip(f"{framework} sees no GPU")
-    return Rig(f"cuda:{cupy.cuda.runtime.getDeviceCount() - 1}", framework)
+    gpu = cupy.cuda.runtime.getDeviceCount() - 1
+    if torch.cuda.is_available():
+        # Until torch has started CUDA, it takes no memory for pinned.
+        torch.empty(1, device="cuda:0")
+    if framework == "torch":
+        request.getfixturevalue("monkeypatch").setattr(kernels, "TRIED", {gpu: None})
+    return Rig(f"cuda:{gpu}", framework)
 
 
 rig = pytest.fixture(_rig, name="rig", params=HOST + STANDIN + REAL)
@@ -72,6 +79,7 @@ gpu_rig = pytest.fixture(_rig, name="gpu_rig", params=STANDIN + REAL)
 torch_rig = pytest.fixture(_rig, name="torch_rig", params=[HOST[1], STANDIN[1], REAL[1]])
 without_kernels = pytest.fixture(_rig, name="without_kernels", params=STANDIN[1:])
 with_kernels = pytest.fixture(_rig, name="with_kernels", params=STANDIN[:1])
+real_rig = pytest.fixture(_rig, name="real_rig", params=REAL)
 standin = pytest.fixture(_rig, name="standin", params=STANDIN)
 
 

@@ -77,10 +77,10 @@ def test_kernels_sum_and_patch_so_the_weights_never_cross_the_link(with_kernels,
     assert_all_hold(memory, chain[1][1])
 
 
-def test_more_jobs_than_a_buffer_has_room_for(with_kernels, tmp_path):
+def test_more_jobs_than_a_buffer_has_room_for(gpu_rig, tmp_path):
     old = {str(number): np.arange(200, dtype=np.int16) for number in range(300)}
     sb.sync.save(path := tmp_path / "d.sblob", new := stepped(old, 1, 0.1), base=old)
-    sb.sync.update(path, memory := with_kernels.put_all(old), tuning=TINY)
+    sb.sync.update(path, memory := gpu_rig.put_all(old), tuning=TINY)
     assert_all_hold(memory, new)
 
 

@@ -10,6 +10,7 @@ import pytest
 import streamblob as sb
 from streamblob._devices import cuda
 from streamblob._run import kernels
+from tests.deltas.steps import save_chain, weights
 from tests.saving.packing_support import malformed, weights_of_every_kind
 from tests.support import TINY
 
@@ -168,6 +169,20 @@ def test_a_real_gpu_passes_the_trial():
     if not pytest.importorskip("cupy").cuda.is_available():
         pytest.skip("CuPy sees no GPU")
     assert kernels.trusted_kernels([0])
+
+
+def test_many_buffers_at_once(real_rig, tmp_path):
+    """Threads, streams and workers race only on a real GPU, and only with enough to do."""
+    old = weights(rows=40_000) | {str(n): np.full(n % 50 + 1, n, np.int16) for n in range(2500)}
+    del old["columns"]
+    (path, _), (delta, new) = save_chain(tmp_path, 1, old)
+    sb.sync.save(packed := tmp_path / "packed.sblob", old, compress=True)
+    for source in (path, packed):
+        cast = real_rig.load(source, select=["large"], dtype="float32")["large"]
+        assert_holds(cast, old["large"].astype(np.float32))
+        assert_all_hold(memory := real_rig.load(source), old)
+    sb.sync.update(delta, memory)
+    assert_all_hold(memory, new)
 
 
 @pytest.mark.parametrize("architecture", ["75", "90"])

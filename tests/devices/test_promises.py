@@ -28,8 +28,9 @@ ONE_BUFFER = sb.Tuning(workers=3, buffer_size=256, buffers=1, run_size=512, read
 
 @pytest.fixture
 def buffers(monkeypatch):
-    """Every staging buffer that is made, and the workers' sets of them that are in use."""
-    watch, make, lend = SimpleNamespace(made=[], out=set()), staging.Buffer.__init__, Transfers.staging
+    """Every staging buffer that was kept or is made, and the workers' sets of them that are in use."""
+    watch = SimpleNamespace(made=list(staging.KEPT.buffers), out=set())
+    make, lend = staging.Buffer.__init__, Transfers.staging
 
     @contextmanager
     def watched(self):
@@ -207,6 +208,8 @@ async def test_a_hundred_interrupted_calls_leave_nothing_behind(rig, saved, buff
                 assert blob.name in tensors
 
     assert_all_hold(rig.load(path), tensors)
+    # A driver opens descriptors of its own for the first kernel and its memory.
+    rig.load(path, dtype="float16", tuning=TINY)
     descriptors = len(os.listdir("/proc/self/fd"))
     read_through(monkeypatch, interrupting)
     interrupted, written = 0, []
