@@ -120,12 +120,30 @@ class ModelFolder:
                 raise MissingVariantError(f"{where}: no weights of the variant {variant!r} among {among}")
             if self._wanted.owner == "peft":
                 raise FormatError(f"{where}: no weights of an adapter among {among}")
+            self._refuse_stand_ins()
             return Choice(folders.only_model(self.names, self.location.name, self._format, self._is_outdated))
         if not ours or ours[0] in theirs:
             return Choice(theirs)
         if not theirs or set(theirs) <= set(self._shards(ours[0])):
             return Choice(ours)
         return self._between(ours[0], theirs)
+
+    def owners_own(self) -> str | None:
+        """The file or index that diffusers, PEFT or transformers loads from here."""
+        if self.owner == "transformers" and (named := self.config.get(owners.NAMED_WEIGHTS)) in self.names:
+            return str(named)
+        return next(iter(self._first_of(owners.NAMES.get(self.owner, ()))), None) if self.owner else None
+
+    def _refuse_stand_ins(self) -> None:
+        """A library that is asked for one of its own formats takes no stray file that happens to have it."""
+        owner = self._wanted.owner
+        if self._format and owner in owners.NAMES and any(map(self._fits, owners.NAMES[owner])):
+            others = [name for name in (*folders.STANDARD_NAMES, *owners.ADAPTERS) if name in self.names]
+            if others:
+                raise FormatError(
+                    f"{self.location.name}: its model is {some_of(others)}, and {owner} finds none"
+                    f" in the format {self._format.name!r}"
+                )
 
     def _means_dcp(self) -> bool:
         """A model under a standard name stands beside a distributed checkpoint only if it came later."""

@@ -19,10 +19,11 @@ _HUB_URL = re.compile(
 )
 _WEIGHTS_FILE = re.compile(r".*\.(sblob|safetensors|bin|pt|pth|ckpt|npz|json)")
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
+_NAMED_WEIGHTS = "transformers_weights"
 # transformers' names for options, and ours.
 _HUB_OPTIONS = {"token": "hf_token", "cache_dir": "hf_cache_dir"}
 # These have done their work once the source is known.
-HUB_ONLY_OPTIONS = (*_HUB_OPTIONS, "local_files_only", "force_download", "proxies", "use_safetensors")
+HUB_ONLY_OPTIONS = (*_HUB_OPTIONS, "local_files_only", "force_download", "proxies")
 
 
 class Home(NamedTuple):
@@ -73,6 +74,15 @@ def is_listed_folder(source: Any) -> bool:
     return not name.lower().startswith("http") and not _WEIGHTS_FILE.fullmatch(name)
 
 
+def is_folder(source: Any) -> bool:
+    """On a web server, what has a query and no final slash is taken for a signed file."""
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+    if not name.lower().startswith(("http://", "https://")):
+        return is_listed_folder(source)
+    path, has_query, _ = name.partition("?")
+    return path.endswith("/") or not (has_query or _WEIGHTS_FILE.fullmatch(path))
+
+
 def public_name(source: Any) -> str:
     """A path, or a name on the hub. Another URL may hold a secret, and a configuration gets saved."""
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
@@ -120,6 +130,31 @@ def read_config(model_class: Any, home: Home | None, options: dict[str, Any]) ->
     reader = getattr(model_class, "config_class", transformers.AutoConfig)
     config, unused = reader.from_pretrained(home.path, return_unused_kwargs=True, **home.options | options)
     return config, {name: options[name] for name in unused if name in options} | kept
+
+
+def given_config(options: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """The fields of the configuration that takes the place of the folder's, if the caller passed one."""
+    from transformers import PreTrainedConfig
+
+    if not (config := options.get("config")):
+        return None
+    if isinstance(config, PreTrainedConfig):
+        return dict(vars(config))
+    where = {name: options[name] for name in HUB_ONLY_OPTIONS if name in options}
+    return dict(PreTrainedConfig.get_config_dict(os.fspath(config), **where)[0])
+
+
+def weights_named_by(config: Mapping[str, Any] | None, options: Mapping[str, Any]) -> str | None:
+    """An option overrides the field only where a configuration that is read from a file has it."""
+    if not config or _NAMED_WEIGHTS not in config:
+        return None
+    is_read = isinstance(options.get("config"), str | os.PathLike | None)
+    name = (options if is_read and _NAMED_WEIGHTS in options else config)[_NAMED_WEIGHTS]
+    if name is None:
+        return None
+    if not isinstance(name, str) or "://" in name or {"", ".", ".."} & {*name.removeprefix("./").split("/")}:
+        raise FormatError(f"{_NAMED_WEIGHTS} names {name!r}, which is not a file inside its folder")
+    return name.removeprefix("./")
 
 
 def read_generation_config(model_class: Any, home: Home, options: dict[str, Any]) -> Any:

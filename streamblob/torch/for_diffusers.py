@@ -117,6 +117,7 @@ def pipeline(pipeline_class: Any, request: Request, options: dict[str, Any]) -> 
             raise MissingVariantError(f"none of {some_of(models)} has the variant {request.variant!r}")
         # For whatever diffusers still loads itself.
         given = {_dtype_option(): _torch_dtype(request.dtype), **models}
+        given["use_safetensors"] = request.use_safetensors
         built = pipeline_class.from_pretrained(folder, **given, **options)
     _note_unchecked(built, [*models.values(), *options.values()], request)
     built.register_to_config(_name_or_path=public_name(request.source))

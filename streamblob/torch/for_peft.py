@@ -40,7 +40,7 @@ def model(model_class: Any, request: Request, options: dict[str, Any]) -> Any:
         raise TypeError(
             "give PeftModel its base as model=; an Auto class loads the base that the adapter names"
         )
-    adapter = replace(request, variant=None)
+    adapter = replace(request, variant=None, use_safetensors=None)
     with adapter.open("peft") as checkpoint:
         config = read_required(checkpoint, ADAPTER_CONFIG)
         tensors = adapter.load(checkpoint)

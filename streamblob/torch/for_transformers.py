@@ -15,16 +15,19 @@ from typing import Any
 
 import torch
 
-from .. import DeviceError, FormatError, Report, TensorInfo, Tuning, sync
-from ..errors import MissingVariantError
+from .. import DeviceError, FormatError, Report, TensorInfo, Tuning, UnverifiedError, sync
+from ..errors import MissingShardError
 from .configs import (
     Home,
     as_our_source,
+    given_config,
     home_of,
+    is_folder,
     is_listed_folder,
     is_on_hub,
     read_config,
     read_generation_config,
+    weights_named_by,
 )
 from .lazy_state import LazyState, LazyTensor, MappedState, in_asking_order
 from .request import Request
@@ -35,6 +38,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 # A process's first model takes seconds to import and build, in which this much can be read.
 _WHILE_BUILDING = Tuning(read_ahead=2 << 30)
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_UNUSABLE = (FormatError, UnverifiedError, FileNotFoundError)
 
 Loaded = tuple[Any, dict[str, Any]]
 
@@ -57,7 +61,7 @@ def model(model_class: Any, request: Request, options: dict[str, Any]) -> Loaded
     options = dict(options)
     adapter_name = options.pop("adapter_name", "default")
     with ExitStack() as stack:
-        checkpoint = _opened(request, stack)
+        checkpoint = _opened(request, options, stack)
         if (adapter := _adapter_config(checkpoint, request.source)) is None:
             return _base_model(model_class, checkpoint, request, options)
         # transformers takes the base from beside the adapter only in a folder on this machine.
@@ -69,16 +73,56 @@ def model(model_class: Any, request: Request, options: dict[str, Any]) -> Loaded
     return built, _add_adapter(built, adapter, adapter_name, request, options)
 
 
-def _opened(request: Request, stack: ExitStack) -> sync.Checkpoint:
+def _opened(request: Request, options: Mapping[str, Any], stack: ExitStack) -> sync.Checkpoint:
+    """The folder's own choice, which tells what else is there."""
     try:
         return stack.enter_context(request.open())
-    except MissingVariantError:
-        # An adapter has no variants; its base does.
-        with suppress(FormatError):
-            checkpoint = stack.enter_context(replace(request, variant=None).open())
-            if _is_adapter(checkpoint.files[0]):
-                return checkpoint
+    except _UNUSABLE:
+        named = is_folder(request.source) and weights_named_by(given_config(options), options)
+        # These options are for an adapter's base.
+        if request.variant or request.use_safetensors is not None:
+            with suppress(*_UNUSABLE) if named else suppress(FormatError):
+                plain = replace(request, variant=None, use_safetensors=None)
+                if _is_adapter((checkpoint := stack.enter_context(plain.open())).files[0]):
+                    return checkpoint
+        if named:
+            return stack.enter_context(request.open_file(named))
         raise
+
+
+def _as_configured(
+    usual: sync.Checkpoint, request: Request, options: Mapping[str, Any], stack: ExitStack
+) -> sync.Checkpoint:
+    """Weights that the configuration in force names come before all else, whatever the folder's says."""
+    if request.format or not is_folder(request.source):
+        return usual
+    given, own = given_config(options), None
+    if given is None and request.use_safetensors is None and "transformers_weights" not in options:
+        return usual
+    with suppress(FileNotFoundError, FormatError):
+        own = parse_config(usual.read_beside("config.json"), "config.json")
+    if named := weights_named_by(own if given is None else given, options):
+        is_usual = request.use_safetensors is None and named == weights_named_by(own, {})
+        return usual if is_usual else stack.enter_context(request.open_file(named))
+    for name in _standard_names(request) if weights_named_by(own, {}) else ():
+        try:
+            return stack.enter_context(request.open_file(name))
+        except MissingShardError:
+            raise
+        except FileNotFoundError:
+            continue
+    return usual
+
+
+def _standard_names(request: Request) -> list[str]:
+    from transformers import modeling_utils as theirs
+
+    safe = [theirs.SAFE_WEIGHTS_NAME, theirs.SAFE_WEIGHTS_INDEX_NAME]
+    pickles = [theirs.WEIGHTS_NAME, theirs.WEIGHTS_INDEX_NAME]
+    names = (
+        safe + pickles if request.use_safetensors is None else safe if request.use_safetensors else pickles
+    )
+    return [theirs._add_variant(name, request.variant) for name in names]
 
 
 def _is_adapter(file: str) -> bool:
@@ -126,8 +170,8 @@ def named_base(
     for_hub = {key: value for key, value in (request.storage_options or {}).items() if key.startswith("hf_")}
     source, storage_options = as_our_source(name, for_hub, options)
     base = replace(request.under(adapter), source=source, storage_options=storage_options, format=None)
-    with base.open() as checkpoint:
-        return _base_model(model_class, checkpoint, base, options)[0]
+    with ExitStack() as stack:
+        return _base_model(model_class, _opened(base, options, stack), base, options)[0]
 
 
 def _add_adapter(
@@ -149,11 +193,7 @@ def _add_adapter(
     return info
 
 
-def _base_model(
-    model_class: Any, checkpoint: sync.Checkpoint, request: Request, options: dict[str, Any]
-) -> Loaded:
-    if request.device.type != "cpu":
-        options = {"device_map": request.device, **options}
+def _tensors_in(checkpoint: sync.Checkpoint, request: Request) -> dict[str, TensorInfo]:
     tensors = request.tensors_in(checkpoint)
     if checkpoint.format == "safetensors" and len({info.dtype for info in tensors.values()}) > 1:
         # As its own reader gives them. Where no dtype is stated, the first decides.
@@ -161,13 +201,23 @@ def _base_model(
             key: [file for file, *_ in checkpoint.byte_ranges(info.name)] for key, info in tensors.items()
         }
         tensors = {key: tensors[key] for key in sorted(tensors, key=lambda key: (files[key][:1], key))}
+    return tensors
+
+
+def _base_model(
+    model_class: Any, usual: sync.Checkpoint, request: Request, options: dict[str, Any]
+) -> Loaded:
+    if request.device.type != "cpu":
+        options = {"device_map": request.device, **options}
     with ExitStack() as stack:
+        checkpoint = _as_configured(usual, request, options, stack)
+        tensors = _tensors_in(checkpoint, request)
         # Reading starts here, and goes on while the model is built.
         lazy_state = _lazy_state(checkpoint, tensors, request, options, stack)
         state: dict[str, Any] = {key: LazyTensor(info, lazy_state) for key, info in tensors.items()}
-        home = stack.enter_context(home_of(checkpoint, request.source, request.storage_options))
+        home = stack.enter_context(home_of(usual, request.source, request.storage_options))
         config, unused = read_config(model_class, home, options)
-        state |= _extra_tensors(config, checkpoint, request)
+        state |= _extra_tensors(config, usual, request)
         try:
             with _torchao_told(config, checkpoint.metadata):
                 built, info = _build(model_class, config, state, request.dtype, unused, options)
@@ -228,9 +278,8 @@ def _extra_tensors(config: Any, checkpoint: sync.Checkpoint, request: Request) -
     tensors: dict[str, Any] = {}
     for name in getattr(type(config), "extra_files", ()):
         if name in map(os.path.basename, checkpoint.passed_over):
-            extra = replace(request.inside(name), prefix="", format=None)
-            with extra.open() as opened:
-                tensors |= extra.load(opened)
+            with request.open_file(name) as opened:
+                tensors |= replace(request, prefix="").load(opened)
     return tensors
 
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 from urllib.parse import quote
 
 import torch
 
-from .. import MismatchError, Report, TensorInfo, Tuning, sync
+from .. import FormatError, MismatchError, Report, TensorInfo, Tuning, sync
 from ..errors import some_of
+from .configs import is_folder, is_on_hub
 from .joint_report import JointReport
 from .sharing import Peers, load_together, shared
 
@@ -23,6 +24,7 @@ class Request:
     storage_options: Mapping[str, Any] | None
     cache: bool | str | os.PathLike[str] | None
     format: str | None
+    use_safetensors: bool | None
     verify: Literal["auto", "require", "off"]
     tuning: Tuning | None
     device: torch.device
@@ -40,13 +42,34 @@ class Request:
         """For the base of an adapter with this configuration."""
         return replace(self, supplied=tuple(adapter.get("modules_to_save") or ()))
 
-    def open(
-        self, owner: Literal["diffusers", "peft"] | None = None
-    ) -> AbstractContextManager[sync.Checkpoint]:
+    @contextmanager
+    def open(self, owner: Literal["diffusers", "peft"] | None = None) -> Iterator[sync.Checkpoint]:
+        with ExitStack() as stack:
+            if self.use_safetensors is None or self.format or not is_folder(self.source):
+                yield stack.enter_context(self._open(owner, self.format))
+            else:
+                yield self._in_wanted_format(owner, stack)
+
+    def _in_wanted_format(
+        self, owner: Literal["diffusers", "peft"] | None, stack: ExitStack
+    ) -> sync.Checkpoint:
+        try:
+            wanted = "safetensors" if self.use_safetensors else "torch"
+            return stack.enter_context(self._open(owner or "transformers", wanted))
+        except FormatError as error:
+            other = stack.enter_context(self._open(owner, None))
+            # A .sblob is no pickle, and transformers has the hub convert those that it holds.
+            is_safe = other.format != "torch" or (not owner and is_on_hub(self.source))
+            if owner == "peft" or (self.use_safetensors and is_safe):
+                return other
+            # A pipeline's model that has the variant in another format must not go on without it.
+            raise FormatError(f"with use_safetensors={self.use_safetensors}: {error}") from error
+
+    def _open(self, owner: Any, format: str | None) -> AbstractContextManager[sync.Checkpoint]:
         opening = sync.open(
             self.source,
             verify=self.verify,
-            format=self.format,
+            format=format,
             storage_options=self.storage_options,
             cache=self.cache,
             rebuild=True,
@@ -54,6 +77,9 @@ class Request:
             variant=self.variant,
         )
         return shared(self.peers, opening)
+
+    def open_file(self, name: str) -> AbstractContextManager[sync.Checkpoint]:
+        return self.inside(name)._open(None, None)
 
     def inside(self, name: str) -> Request:
         """For a file in the source's folder or, with a final slash, a subfolder."""

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 
 import streamblob as sb
 from streamblob._api.streaming import BlockingStream
@@ -320,3 +321,68 @@ def test_mixed_dtypes_that_the_configuration_does_not_state(tmp_path, most, norm
 def test_options_that_override_the_generation_settings(tmp_path, model_class):
     llama().save_pretrained(tmp_path)
     assert_as_transformers(model_class, tmp_path, eos_token_id=7, pad_token_id=3)
+
+
+@pytest.fixture
+def several(tmp_path):
+    """A folder in which every file of weights holds another model."""
+    llama().save_pretrained(tmp_path)
+    torch.save(llama().state_dict(), tmp_path / "pytorch_model.bin")
+    for name in ("a", "b"):
+        save_file(llama().state_dict(), tmp_path / f"{name}.safetensors")
+    return tmp_path
+
+
+def name_weights(folder, name):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "transformers_weights": name}))
+
+
+@pytest.mark.parametrize("use_safetensors", [None, True, False])
+@pytest.mark.parametrize("in_folder", [None, "a.safetensors"])
+@pytest.mark.parametrize("given", [False, None, "b.safetensors"])
+def test_options_choose_the_file_that_transformers_would(several, use_safetensors, in_folder, given):
+    options = {"use_safetensors": use_safetensors}
+    if given is not False:
+        options["config"] = hf.AutoConfig.from_pretrained(several)
+        options["config"].transformers_weights = given
+    name_weights(several, in_folder)
+    assert_as_transformers(hf.LlamaForCausalLM, several, **options)
+
+
+def test_weights_that_only_a_given_configuration_names(several, served):
+    llama().config.save_pretrained(elsewhere := several / "elsewhere")
+    name_weights(elsewhere, "b.safetensors")
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        (several / name).unlink()
+    expected = assert_as_transformers(hf.LlamaForCausalLM, several, config=elsewhere).state_dict()
+    assert_same(from_pretrained(hf.LlamaForCausalLM, f"{served}/", config=elsewhere).state_dict(), expected)
+    named = from_pretrained(hf.LlamaForCausalLM, several / "a.safetensors", config=elsewhere)
+    assert_same(named.state_dict(), load_file(several / "a.safetensors"))
+    name_weights(several, "a.safetensors")
+    assert_as_transformers(hf.LlamaForCausalLM, several, transformers_weights="b.safetensors")
+    name_weights(elsewhere, "absent.safetensors")
+    with pytest.raises(FileNotFoundError, match=r"absent\.safetensors"):
+        from_pretrained(hf.LlamaForCausalLM, several, config=elsewhere)
+    name_weights(elsewhere, "../b.safetensors")
+    with pytest.raises(sb.FormatError, match="not a file inside"):
+        from_pretrained(hf.LlamaForCausalLM, elsewhere, config=elsewhere)
+
+
+@pytest.mark.parametrize(
+    ("use_safetensors", "gone"), [(True, "model.safetensors"), (False, "pytorch_model.bin")]
+)
+def test_no_other_file_stands_in_for_the_format_that_was_asked_for(several, use_safetensors, gone):
+    for name in (gone, "b.safetensors"):
+        (several / name).unlink()
+    torch.save(llama().state_dict(), several / "a.pt")
+    with pytest.raises(OSError, match="no file named"):
+        hf.LlamaForCausalLM.from_pretrained(several, use_safetensors=use_safetensors)
+    with pytest.raises(sb.FormatError, match=f"use_safetensors={use_safetensors}"):
+        from_pretrained(hf.LlamaForCausalLM, several, use_safetensors=use_safetensors)
+
+
+def test_use_safetensors_takes_a_sblob_where_there_are_none(folder):
+    expected = hf.LlamaForCausalLM.from_pretrained(folder)
+    sb.sync.convert(folder, folder / "out", compress=True)
+    assert_same_model(from_pretrained(hf.LlamaForCausalLM, folder / "out", use_safetensors=True), expected)
