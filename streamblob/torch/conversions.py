@@ -18,7 +18,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import MismatchError, StreamBlobError, TensorInfo, sync
-from .dry_run import stand_in_for
+from .dry_run import is_wrapper, stand_in_for
 from .for_transformers import is_supported
 from .states import State, Versions
 
@@ -29,9 +29,10 @@ def as_the_model_has_it(state: State, module: nn.Module) -> State:
         return state
     stand_ins = {name: stand_in_for(info) for name, info in state.tensors.items()}
     names = {id(stand_in): name for name, stand_in in stand_ins.items()}
-    saved = {key: names.get(id(value)) for key, value in state.filled(stand_ins)[0].items()}
-    # Extra state that is no tensor comes from `state_dict`, whose names need nothing.
-    if any(name is None and key.endswith("_extra_state") for key, name in saved.items()):
+    values, _ = state.filled(stand_ins)
+    saved = {key: names.get(id(value)) for key, value in values.items()}
+    # Extra state that is no tensor and torchao's tensors come from `state_dict`, whose names need nothing.
+    if any(saved[key] is None and (key.endswith("_extra_state") or is_wrapper(values[key])) for key in saved):
         return state
     own = module.state_dict()
     tensors = {key: name for key, name in saved.items() if name is not None}

@@ -38,6 +38,30 @@ def stand_in_for(info: TensorInfo) -> Tensor:
     return torch.empty(info.shape, dtype=getattr(torch, info.dtype), device="meta")
 
 
+def is_wrapper(value: Any) -> bool:
+    """Whether it is a tensor made of others, as torchao's are, which only its own class can copy."""
+    return (
+        isinstance(value, Tensor)
+        and hasattr(value, "__tensor_flatten__")
+        and not hasattr(value, "device_mesh")
+    )
+
+
+def _try_copy(destination: Tensor, source: Tensor) -> None:
+    """Raise what the real copy would. The module puts that among its errors."""
+    if destination.is_meta:
+        raise TypeError(
+            f"a {type(source).__name__} cannot fill the meta device; use load_state_dict with assign=True"
+        )
+    try:
+        destination.detach().clone().copy_(source)
+    except Exception as error:
+        raise TypeError(
+            f"the checkpoint's {type(source).__name__} does not fit the module's"
+            f" {type(destination).__name__}: {error}"
+        ) from error
+
+
 class DryRun(TorchFunctionMode):
     """Runs a module's loading code, and reads a tensor only if that code computes with it.
 
@@ -75,6 +99,8 @@ class DryRun(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.copy_ and len(args) > 1:
+            if is_wrapper(args[1]):
+                _try_copy(*args[:2])
             self.copies.append((args[0], self.name_of(args[1])))
             return args[0]
         first = args[0] if args else (kwargs or {}).get("tensor")

@@ -7,17 +7,21 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.utils._pytree import tree_leaves, tree_map
 
 from .. import Report, TensorInfo, Weights, sync
 from ..errors import some_of
-from .dry_run import stand_in_for
+from .dry_run import is_wrapper, stand_in_for
 from .joint_report import JointReport
 from .sharing import load_together
 
 Versions = dict[str, Any]
+
+_EXTRA_STATE = "_extra_state"
 
 
 class State(ABC):
@@ -72,7 +76,9 @@ class StoredState(State):
 
     def filled(self, values: Mapping[str, Tensor]) -> tuple[OrderedDict[str, Any], Versions]:
         self._outline.update(values)
-        return _state_dict_in(self._outline.tree(), self._prefix, lambda leaf: leaf)
+        state, versions = _state_dict_in(self._outline.tree(), self._prefix, lambda leaf: leaf)
+        state.update(_extra_state(self._outline, state, self._prefix))
+        return state, versions
 
     def read(self, names: list[str]) -> dict[str, Tensor]:
         progress = self._reports.next_progress() if names else None
@@ -105,7 +111,12 @@ class LoadedState(State):
         )
         self._arrays: dict[str, Any] = {}
         self._names: dict[int, str] = {}
-        for key, value in _state_dict_in(self._tree, "", lambda leaf: leaf)[0].items():
+        self._weights = values if isinstance(values, Weights) else None
+        state, _ = _state_dict_in(self._tree, "", lambda leaf: leaf)
+        # Among torch's tensors, a NumPy array in extra state is meant as one.
+        keeps_numpy = self._weights is None and any(isinstance(value, Tensor) for value in state.values())
+        self._as_given = {key for key in state if keeps_numpy and key.endswith(_EXTRA_STATE)}
+        for key, value in state.items():
             tree_map(lambda leaf, key=key: self._note(key, leaf), value)
         self.tensors = {
             name: TensorInfo(name, str(array.dtype).removeprefix("torch."), tuple(array.shape))
@@ -114,7 +125,10 @@ class LoadedState(State):
 
     def _note(self, key: str, leaf: Any) -> None:
         # The engine moves dense tensors, and the module is given any other as it is.
-        is_dense = not isinstance(leaf, Tensor) or (leaf.layout == torch.strided and not leaf.is_quantized)
+        if isinstance(leaf, Tensor):
+            is_dense = leaf.layout == torch.strided and not leaf.is_quantized and not is_wrapper(leaf)
+        else:
+            is_dense = not (isinstance(leaf, np.ndarray) and key in self._as_given)
         if hasattr(leaf, "__dlpack__") and is_dense and id(leaf) not in self._names:
             name = f"{key}.{len(self._arrays)}" if key in self._arrays else key
             self._names[id(leaf)], self._arrays[name] = name, leaf
@@ -123,7 +137,11 @@ class LoadedState(State):
         def swapped(leaf: Any) -> Any:
             return values[self._names[id(leaf)]] if id(leaf) in self._names else leaf
 
-        return _state_dict_in(self._tree, self._prefix, lambda value: tree_map(swapped, value))
+        state, versions = _state_dict_in(self._tree, self._prefix, lambda value: tree_map(swapped, value))
+        if (weights := self._weights) is not None:
+            tensors = {name: swapped(array) for name, array in weights.items()}
+            state.update(_extra_state(Weights(tensors, self._report, {}, weights._tree), state, self._prefix))
+        return state, versions
 
     def read(self, names: list[str]) -> dict[str, Tensor]:
         # Copies, because a module may keep or change what it is given.
@@ -143,6 +161,17 @@ class LoadedState(State):
         )
 
 
+def _extra_state(weights: Weights, state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """That of `state`, with NumPy arrays where the file says that they were."""
+    if not (keys := [key for key in state if key.endswith(_EXTRA_STATE)]):
+        return {}
+    # Some are the module's parameters by now, which NumPy may not view.
+    tensors = {name: each.detach() if isinstance(each, Parameter) else each for name, each in weights.items()}
+    tree = Weights(tensors, weights.report, {}, weights._tree).tree(keep_numpy=True)
+    as_saved, _ = _state_dict_in(tree, prefix, lambda leaf: leaf)
+    return {key: as_saved[key] for key in keys}
+
+
 def _state_dict_in(
     tree: Any, prefix: str, value_of: Callable[[Any], Any]
 ) -> tuple[OrderedDict[str, Any], Versions]:
@@ -150,7 +179,7 @@ def _state_dict_in(
     versions = {}
 
     def add(node: Any, path: str) -> None:
-        if isinstance(node, Mapping) and not path.endswith("_extra_state."):
+        if isinstance(node, Mapping) and not path.endswith(f"{_EXTRA_STATE}."):
             for name, version in getattr(node, "_metadata", {}).items():
                 if (owner := f"{path}{name}." if name else path).startswith(prefix):
                     versions[owner[len(prefix) : -1]] = {**version, "assign_to_params_buffers": False}

@@ -1,6 +1,7 @@
 import copy
 import warnings
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import streamblob as sb
+import streamblob.torch
 from streamblob.torch import load_module
 from tests.support import TINY, assert_same, flip_bit, offset_of
 
@@ -182,6 +184,21 @@ def test_extra_state_is_set_only_by_a_load_that_fits(saved, state):
     assert model[0].state == "old"
     load_module(model[:1], path)
     assert repr(model[0].state) == repr(state)
+
+
+@pytest.mark.parametrize("state", [np.arange(3), {"counts": [np.ones(2, "float32")], "scale": torch.ones(3)}])
+@pytest.mark.parametrize("source", ["pickle", "sblob", "numpy", "torch", "dict"])
+def test_numpy_arrays_in_extra_state_stay_arrays(tmp_path, state, source):
+    saved, ours, theirs = (nn.Sequential(Calibrated(2, 2)) for _ in range(3))
+    saved[0].state = state
+    theirs.load_state_dict(saved.state_dict())
+    # An array is still good for a parameter.
+    values = {"net": {**saved.state_dict(), "0.bias": saved[0].bias.detach().numpy()}}
+    (streamblob.torch.save if source == "sblob" else torch.save)(values, given := tmp_path / "a.pt")
+    if source in ("numpy", "torch"):
+        given = sb.sync.load(given, framework=source, rebuild=True)
+    load_module(ours, values if source == "dict" else given, prefix="net")
+    assert repr(ours.state_dict()) == repr(theirs.state_dict())
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
