@@ -8,9 +8,10 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 
 import streamblob as sb
-from streamblob.torch import from_pretrained
+from streamblob.torch import from_pretrained, load_module
 from tests.adapters.test_pretrained import TOKENS, llama
 from tests.support import assert_same, flip_bit, offset_of
 
@@ -42,6 +43,28 @@ def test_a_checkpoint_quantized_by_torchao(tmp_path, shard_size):
     sb.sync.convert(tmp_path / "q", f"{tmp_path}/ours/", format="sblob")
     for folder in ("q", "ours"):
         assert_same_logits(from_pretrained(Auto, tmp_path / folder), Auto.from_pretrained(tmp_path / "q"))
+
+
+@pytest.mark.filterwarnings("ignore:.*to a meta parameter")
+def test_load_module_takes_torchaos_tensors_from_memory():
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    saved, model, plain = (llama().eval() for _ in range(3))
+    with torch.device("meta"):
+        empty = llama()
+    for each in (saved, model, empty):
+        quantize_(each, Int8WeightOnlyConfig(version=2))
+    state = saved.state_dict()
+    load_module(model, state)
+    assert_same_logits(model, saved)
+    before = plain(TOKENS).logits
+    with pytest.raises(sb.MismatchError, match=r"nothing was written.*Int8Tensor"):
+        load_module(plain, state)
+    assert torch.equal(plain(TOKENS).logits, before)
+    with pytest.raises(sb.MismatchError, match="assign=True"):
+        load_module(empty, state, strict=False)
+    del state["model.norm.weight"]
+    assert load_module(model, state, strict=False).missing == ("model.norm.weight",)
 
 
 @pytest.fixture
@@ -238,3 +261,62 @@ def test_a_variant_is_of_the_adapters_base(lora, tmp_path):
     assert_same_logits(from_pretrained(Auto, lora, variant="ema"), Auto.from_pretrained(lora, variant="ema"))
     with pytest.raises(sb.FormatError, match="variant 'other'"):
         from_pretrained(Auto, tmp_path / "base", variant="other")
+
+
+@pytest.mark.parametrize("model_class", [Auto, peft.AutoPeftModelForCausalLM])
+@pytest.mark.parametrize("use_safetensors", [True, False])
+def test_use_safetensors_is_of_the_adapters_base(lora, tmp_path, model_class, use_safetensors):
+    torch.save(llama().state_dict(), tmp_path / "base/pytorch_model.bin")
+    other = {name: torch.randn_like(tensor) for name, tensor in load_file(lora / ADAPTER).items()}
+    torch.save(other, lora / "adapter_model.bin")
+    options = {"use_safetensors": use_safetensors}
+    expected = model_class.from_pretrained(lora, **options)
+    assert_same_logits(from_pretrained(model_class, lora, **options), expected)
+    # An adapter is taken in whichever format it has.
+    for name in (ADAPTER, "adapter_model.bin"):
+        (lora / name).rename(tmp_path / name)
+        base = Auto.from_pretrained(tmp_path / "base", **options)
+        expected = peft.PeftModel.from_pretrained(base, lora)(TOKENS).logits
+        assert torch.equal(from_pretrained(model_class, lora, **options)(TOKENS).logits, expected)
+        (tmp_path / name).rename(lora / name)
+
+
+def test_a_given_configuration_names_the_weights_of_the_adapters_base(lora, tmp_path):
+    save_file(llama().state_dict(), tmp_path / "base/other.safetensors")
+    config = hf.AutoConfig.from_pretrained(tmp_path / "base")
+    config.transformers_weights = "other.safetensors"
+    for _ in ("apart", "beside"):
+        expected = hf.LlamaForCausalLM.from_pretrained(lora, config=config)
+        assert_same_logits(from_pretrained(hf.LlamaForCausalLM, lora, config=config), expected)
+        shutil.copytree(tmp_path / "base", lora, dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("saving", [{}, {"safe_serialization": False}, {"max_shard_size": "20kB"}])
+def test_a_save_takes_the_place_of_a_diffusers_model(tmp_path, saving):
+    unet().save_pretrained(tmp_path, **saving)
+    (ema := unet()).save_pretrained(tmp_path, variant="ema")
+    for new in (unet(), unet()):
+        sb.sync.save(tmp_path, new.state_dict(), max_shard_size="30kB")
+        assert_same_module(type(new).from_pretrained(tmp_path), new)
+        assert_same(sb.sync.load(tmp_path, verify="require"), new.state_dict())
+    assert_same_module(type(ema).from_pretrained(tmp_path, variant="ema"), ema)
+
+
+def test_a_save_takes_the_place_of_an_adapter(lora):
+    new = {name: torch.randn_like(tensor) for name, tensor in load_file(lora / ADAPTER).items()}
+    assert sb.sync.save(lora, new, max_shard_size=200).written == (str(lora / ADAPTER),)
+    assert_same(peft.get_peft_model_state_dict(peft.AutoPeftModelForCausalLM.from_pretrained(lora)), new)
+    assert_same(sb.sync.load(lora, verify="require"), new)
+
+
+def test_use_safetensors_in_diffusers(tmp_path):
+    model_class = diffusers.UNet2DConditionModel
+    unet().save_pretrained(tmp_path, safe_serialization=False)
+    with pytest.raises(OSError, match="no file named"):
+        model_class.from_pretrained(tmp_path, use_safetensors=True)
+    with pytest.raises(sb.FormatError, match="use_safetensors=True"):
+        from_pretrained(model_class, tmp_path, use_safetensors=True)
+    unet().save_pretrained(tmp_path)
+    for use in (True, False):
+        expected = model_class.from_pretrained(tmp_path, use_safetensors=use)
+        assert_same_module(from_pretrained(model_class, tmp_path, use_safetensors=use), expected)

@@ -201,6 +201,34 @@ def test_each_owners_order(tmp_path, config, files, options, chosen):
         assert blobs.report.passed_over == checkpoint.passed_over
 
 
+@pytest.mark.parametrize(
+    ("config", "file"),
+    [
+        ("config.json", "diffusion_pytorch_model.safetensors"),
+        ("adapter_config.json", "adapter_model.safetensors"),
+    ],
+)
+@pytest.mark.parametrize("save", ["new version", "other names", "compressed", "converted"])
+def test_only_a_new_version_replaces_an_owners_model(tmp_path, caplog, config, file, save):
+    (folder := tmp_path / "m").mkdir()
+    (folder / config).write_text('{"_class_name": "U"}')
+    save_file(OLD, folder / file)
+    age(folder)
+    new = {**NEW, "more": np.ones(1)} if save == "other names" else NEW
+    if save == "converted":
+        save_file(new, tmp_path / "new.safetensors")
+        assert not (report := sb.sync.convert(tmp_path / "new.safetensors", folder)).replaced
+    else:
+        report = sb.sync.save(folder, new, compress=save == "compressed")
+    if save == "new version":
+        assert_same(sb.sync.load(folder), new)
+        assert not caplog.text
+    else:
+        assert_same(load_file(folder / file), OLD)
+        assert f"does not replace {file!r}" in caplog.text
+        assert_same(sb.sync.load(report.written[-1]), new)
+
+
 def test_vllm_would_take_an_index_that_transformers_ignores(tmp_path):
     sb.sync.save(tmp_path, OLD)
     save_file(NEW, tmp_path / "model.safetensors")
