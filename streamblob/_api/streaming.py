@@ -20,7 +20,7 @@ from .._tensors.tree import DROP
 from .._tuning import Tuning
 from .._workers import in_worker
 from .bridge import ENDED, Call, Progress
-from .jobs import described_as
+from .jobs import CollectableCall, described_as
 from .loading import Request
 from .sources import Origin, Source, StorageOptions, Stored, Verify
 from .weights import extras_of
@@ -56,7 +56,7 @@ class Producer:
         self._by_name = order == "name"
 
     def start(self) -> Call[Report]:
-        return Call(self._work, self._request.meter, self._progress)
+        return CollectableCall(self._work, self._request.meter, self._progress)
 
     async def _work(self, call: Call[Report]) -> Report:
         request, delivered = self._request, 0
@@ -139,6 +139,11 @@ def stream(
     )
 
 
+def _cancel(reference: weakref.ref[Call[Report]]) -> None:
+    if call := reference():
+        call.cancel()
+
+
 class _Consumer:
     """The caller's side of a stream.
 
@@ -163,17 +168,21 @@ class _Consumer:
         if self._call or self._over:
             raise RuntimeError("a stream can be used only once")
         self._call = self._producer.start()
-        weakref.finalize(self, self._call.cancel)
+        # Weakly, because the call has the progress function, whose owner may have this stream.
+        weakref.finalize(self, _cancel, weakref.ref(self._call))
         return self._call
 
     def _accept(self, call: Call[Report], item: Any) -> TensorBlob | None:
         if item is ENDED:
-            self._over = True
-            self.report = call.result()
+            was_over, self._over = self._over, True
+            if not was_over and call.has_result:
+                self.report = call.result()
+            elif self.report is None:
+                raise RuntimeError("the stream was closed, or failed for another reader, during this wait")
         elif item is not _OPEN:
             delivery: _Delivery = item
             self._producer.read_ahead.release(delivery.room)
-            self.report = delivery.report
+            self.report = delivery.report or self.report
             return delivery.blob
         return None
 

@@ -228,6 +228,86 @@ def test_a_blocking_stream_that_is_left_or_dropped_stops(model):
     wait_for_no_engine()
 
 
+@pytest.mark.parametrize("kind", ["stream", "coroutine"])
+def test_a_call_that_is_collected_on_its_own_thread_stops(model, kind):
+    # In a process of its own, because a collection that never ends would be the last.
+    code = """
+import asyncio, gc, itertools, sys, threading, streamblob as sb
+from streamblob._api.bridge import Call
+gc.disable()
+dropped, wake, count = threading.Event(), Call._wake, itertools.count()
+
+def wake_and_collect(call):
+    if sys.argv[2] == "stream" and next(count) < 2:  # Its start, and its first tensor.
+        return wake(call)
+    dropped.wait()
+    wake(call)
+    gc.collect()
+
+Call._wake = wake_and_collect
+if sys.argv[2] == "stream":
+    cycle = [iter(sb.sync.stream(sys.argv[1], tuning=sb.Tuning(read_ahead=1)))]
+    next(cycle[0])
+else:
+    loop = asyncio.new_event_loop()
+    cycle = [loop.create_task(sb.load(sys.argv[1], progress=max))]
+    loop.run_until_complete(asyncio.sleep(0))
+    loop.close()
+cycle.append(cycle)
+del cycle
+engine, = (thread for thread in threading.enumerate() if thread.name == "streamblob")
+dropped.set()
+engine.join(10)
+print(engine.is_alive())
+"""
+    assert subprocess.check_output([sys.executable, "-c", code, model[0], kind], timeout=60) == b"False\n"
+
+
+def test_a_stream_does_not_keep_the_owner_of_its_progress_function(model):
+    class Loader:
+        def __init__(self):
+            with sb.sync.stream(model[0], progress=self.note) as self.blobs:
+                list(self.blobs)
+
+        def note(self, done, total):
+            pass
+
+    loader = weakref.ref(Loader())
+    wait_for_no_engine()
+    gc.collect()
+    assert loader() is None
+
+
+@on_both_loops
+def test_several_tasks_may_share_a_stream(model, backend):
+    path, tensors = model
+    taken = {}
+
+    async def take(blobs):
+        async for blob in blobs:
+            taken[blob.name] = blob.array
+
+    async def main():
+        async with sb.stream(path, tuning=TINY) as blobs, anyio.create_task_group() as group:
+            for _ in range(3):
+                group.start_soon(take, blobs)
+        assert blobs.report.verified
+
+    anyio.run(main, backend=backend)
+    assert_same({name: taken[name] for name in tensors}, tensors)
+
+
+def test_a_task_that_waits_on_a_stream_is_told_when_its_block_ends(model, slow):
+    async def main():
+        async with sb.stream(model[0], tuning=TINY) as blobs:
+            waiting = asyncio.ensure_future(anext(blobs))
+            await asyncio.sleep(0)
+        with pytest.raises(RuntimeError, match="closed"):
+            await waiting
+
+    asyncio.run(main())
+
+
 def test_an_unfinished_stream_does_not_hang_the_exit(model):
     code = """
 import streamblob as sb, sys
