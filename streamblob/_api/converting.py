@@ -103,6 +103,7 @@ def convert(
         max_shard_size=max_shard_size,
         tuning=tuning,
     )
+    destination.is_conversion = True
     choice, cast = read_select(select), read_cast(dtype)
     name_rules = NameRules(choice, exclude, prefix, rename)
     config_at = config and locate(os.fspath(config).removesuffix(owners.CONFIG) or ".", storage_options)

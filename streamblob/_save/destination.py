@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-import logging
 import re
 import secrets
 from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
-from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from .._byte_sizes import parse_size
 from .._devices.caller import Caller
-from .._formats import folders, index, owners, registry
+from .._formats import folders, index, registry
 from .._formats.base import MAX_CHUNK_BYTES, Format, Writer
 from .._io.base import Location
 from .._io.faults import UploadInterrupted
 from .._manifest import Contents, Item
 from .._meter import Meter
-from .._open.opener import Opener
-from .._open.resolver import ModelFolder, Preferences
 from .._tensors.info import TensorInfo
 from .._tensors.memory import Memory
 from .._tensors.tree import DROP
 from .._tuning import Sizes, Tuning, round_up
 from .._workers import entered, in_worker
-from ..errors import FormatError, SourceError, StreamBlobError, printable
+from ..errors import FormatError
 from .commit import FolderSave, new_file
 from .counts import Counts
+from .owners_model import warn_of_model_left
 from .values import tree_worth_keeping
 from .writing import write_tensors
 
@@ -46,15 +43,6 @@ def _in_c_order(info: TensorInfo) -> TensorInfo:
     return info if info.dim_order == c_order else replace(info, dim_order=c_order)
 
 
-async def _names_in(location: Location) -> set[str] | None:
-    async with entered(ExitStack()) as resources:
-        try:
-            opened = await Opener(resources, Preferences(), verify=False).open([location], Meter())
-        except (StreamBlobError, OSError):
-            return None
-        return set(opened.catalog.rows)
-
-
 class Destination:
     """A target with its options. `settle` decides on its format, and between a file and a folder."""
 
@@ -62,8 +50,7 @@ class Destination:
     writer: type[Writer]
     is_folder: bool
     stem = folders.DEFAULT_STEM
-    # Once the caller has been told what it replaces, it may replace no more.
-    is_foreseen = False
+    is_conversion = False
     # Those that it reads, besides the values' own.
     gpus: Set[int] = frozenset()
     reads: Sequence[Location] = ()
@@ -170,14 +157,9 @@ class Destination:
         if not self.is_folder:
             await self.write_file(self.location, files[0], fill, caller, meter)
             return [self.location.name]
-        stem = await self._stem_for(files)
-        if stem is None:
-            adapter = self.location.child(owners.ADAPTERS[0])
-            items = [item for contents in files for item in contents.items]
-            await in_worker(self.check, whole := replace(files[0], items=items, save_id=""))
-            await self.write_file(adapter, whole, fill, caller, meter)
-            return [adapter.name]
-        save = FolderSave(self.location, self.format, files[0].save_id, stem)
+        if self.stem == folders.DEFAULT_STEM:
+            await in_worker(warn_of_model_left, self.location, self.format, self.is_conversion)
+        save = FolderSave(self.location, self.format, files[0].save_id, self.stem)
         shards = [save.shard(number, len(files)) for number in range(len(files))]
         weight_map = {
             name: shard.basename
@@ -190,37 +172,6 @@ class Destination:
             for shard, contents in zip(shards, files, strict=True):
                 await self.write_file(shard, contents, fill, caller, meter)
             return [*(shard.name for shard in shards), await in_worker(save.commit, listed, shielded=True)]
-
-    async def _stem_for(self, files: list[Contents]) -> str | None:
-        """None for PEFT's one file. A new version of an owner's model takes its place; no other save does."""
-        if self.stem != folders.DEFAULT_STEM or not (found := await in_worker(self._left_beside)):
-            return self.stem
-        folder, theirs = found
-        is_usual = self.format.name == folders.DEFAULT_FORMAT
-        if is_usual and not self.is_foreseen and folder.owner != "transformers":
-            names = {item.info.name for contents in files for item in contents.items}
-            if names == await _names_in(self.location.child(theirs)):
-                if folder.owner == "peft":
-                    return None
-                if not folders.shadows(folder.names, self.format, owners.DIFFUSERS_STEM):
-                    return owners.DIFFUSERS_STEM
-        # A conversion to another format is most often a copy, which loads accept.
-        if is_usual or not self.is_foreseen:
-            note = (
-                f"{self.location.name}: this save does not replace {theirs!r}, which {folder.owner} loads. If"
-                f" their tensors differ, a load must name {folders.index_name(self.format)!r} or that file"
-            )
-            logging.getLogger("streamblob").warning("%s", printable(note))
-        return self.stem
-
-    def _left_beside(self) -> tuple[ModelFolder, str] | None:
-        """The folder and its owner's model, if a save under the default names would not supersede that."""
-        is_usual = self.format.name == folders.DEFAULT_FORMAT
-        with suppress(SourceError):  # A credential may not be allowed to read.
-            folder = ModelFolder(self.location, self.location.listing() or [], Preferences())
-            if (theirs := folder.owners_own()) and not (is_usual and theirs in owners.NAMES["transformers"]):
-                return folder, theirs
-        return None
 
     async def write_file(
         self, location: Location, contents: Contents, fill: Fill, caller: Caller, meter: Meter

@@ -16,7 +16,6 @@ def replaced_by(destination: Destination, companions: Iterable[str], *, refuse: 
     With `refuse`, raises `FileExistsError` if there are any, or if the folder holds any checkpoint.
     """
     target, guarded = destination.location, []
-    destination.is_foreseen = True
     try:
         if target.is_stream:
             return []

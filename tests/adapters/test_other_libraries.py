@@ -291,24 +291,6 @@ def test_a_given_configuration_names_the_weights_of_the_adapters_base(lora, tmp_
         shutil.copytree(tmp_path / "base", lora, dirs_exist_ok=True)
 
 
-@pytest.mark.parametrize("saving", [{}, {"safe_serialization": False}, {"max_shard_size": "20kB"}])
-def test_a_save_takes_the_place_of_a_diffusers_model(tmp_path, saving):
-    unet().save_pretrained(tmp_path, **saving)
-    (ema := unet()).save_pretrained(tmp_path, variant="ema")
-    for new in (unet(), unet()):
-        sb.sync.save(tmp_path, new.state_dict(), max_shard_size="30kB")
-        assert_same_module(type(new).from_pretrained(tmp_path), new)
-        assert_same(sb.sync.load(tmp_path, verify="require"), new.state_dict())
-    assert_same_module(type(ema).from_pretrained(tmp_path, variant="ema"), ema)
-
-
-def test_a_save_takes_the_place_of_an_adapter(lora):
-    new = {name: torch.randn_like(tensor) for name, tensor in load_file(lora / ADAPTER).items()}
-    assert sb.sync.save(lora, new, max_shard_size=200).written == (str(lora / ADAPTER),)
-    assert_same(peft.get_peft_model_state_dict(peft.AutoPeftModelForCausalLM.from_pretrained(lora)), new)
-    assert_same(sb.sync.load(lora, verify="require"), new)
-
-
 def test_use_safetensors_in_diffusers(tmp_path):
     model_class = diffusers.UNet2DConditionModel
     unet().save_pretrained(tmp_path, safe_serialization=False)
