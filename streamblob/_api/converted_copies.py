@@ -9,6 +9,7 @@ from .._catalog import Catalog
 from .._meter import Meter
 from .._open.opener import Opener, Rival
 from .._open.resolver import Preferences
+from .._run.statistics import digests_of
 from .._tensors.info import TensorInfo
 from .._tensors.part import Part
 from .._workers import entered
@@ -31,7 +32,7 @@ class _Unchecked(Origin):
 
 
 async def refuse_if_different(chosen: Catalog, rival: Rival) -> None:
-    """Compares names, types, shapes and some values of every tensor."""
+    """Compares names, types, shapes and some values of every tensor; all of them if the rival came later."""
     async with entered(ExitStack()) as resources:
         opener = Opener(resources, Preferences(), verify=False)
         try:
@@ -50,6 +51,13 @@ async def refuse_if_different(chosen: Catalog, rival: Rival) -> None:
         extra = [_sample(info) for name, info in theirs.items() if name not in ours and info.nbytes]
         if extra and not {*await _bytes_of(other, extra)} <= {*await _bytes_of(other, parts)}:
             raise rival.error
+        if rival.is_later:
+            # A few steps of training may change no value that was sampled.
+            old = await digests_of(chosen.without_checks(), ours.values(), None, Meter())
+            new = await digests_of(other.without_checks(), theirs.values(), None, Meter())
+            known = set(old.values())
+            if any(digest != old.get(name, digest) or digest not in known for name, digest in new.items()):
+                raise rival.error
 
 
 def _kind(info: TensorInfo) -> tuple[Any, ...]:

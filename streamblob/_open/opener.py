@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -26,6 +27,7 @@ class Rival(NamedTuple):
 
     locations: list[Location]
     error: FormatError
+    is_later: bool
 
 
 class Opened(NamedTuple):
@@ -65,11 +67,11 @@ def _resolve(sources: Sequence[Location], found: Sequence[ModelFolder | None]) -
         if folder is None:
             locations.append(source)
             continue
-        names, rival = folder.choose()
+        names, rival, is_later = folder.choose()
         locations += map(source.child, names)
         if rival:
             error = two_models(source.name, names, [*rival], folder.owner)
-            rivals.append(Rival([source.child(name) for name in rival], error))
+            rivals.append(Rival([source.child(name) for name in rival], error, is_later))
     for location in locations:
         if is_json(location) and not location.is_stream:
             if len(locations) > 1:
@@ -175,4 +177,12 @@ class Opener:
             lacking = by_name[misplaced[absent[0]]].file.name
             message = f"{lacking}: the index lists {some_of(absent)}, which no shard holds"
             warnings.warn(printable(message), stacklevel=1)
-        return {tensor: by_name[home] for tensor, home in listed.weight_map.items() if tensor in held[home]}
+        homes = {tensor: home for tensor, home in listed.weight_map.items() if tensor in held[home]}
+        for name in () if listed.save_id else listed.shards:
+            if again := sorted(tensor for tensor in held[name] if homes.get(tensor, name) < name):
+                note = (
+                    f"{by_name[name].file.name}: holds {some_of(again)} too. Taking the copy that the index"
+                    " names, where transformers would take this one"
+                )
+                logging.getLogger("streamblob").warning("%s", printable(note))
+        return {tensor: by_name[home] for tensor, home in homes.items()}

@@ -46,6 +46,7 @@ class Choice(NamedTuple):
 
     names: list[str]
     rival: tuple[str, ...] = ()
+    rival_is_later: bool = False
 
 
 def is_json(location: Location) -> bool:
@@ -220,7 +221,8 @@ class ModelFolder:
         """`ours` is first by the standard names, and the owner would load `theirs`."""
         are_twins = theirs == [index.subject(ours)]
         if self.owner == "vllm" and theirs == [ours + index.SUFFIX]:
-            return Choice([ours], tuple(theirs))
+            ours_at, theirs_at = (self._modified(name) for name in (ours, theirs[0]))
+            return Choice([ours], tuple(theirs), (theirs_at or 0) > (ours_at or 0))
         is_our_save = ".sblob" in ours or self._is_our_index(ours)
         if not is_our_save and (self.owner == "vllm" or owners.NAMED_WEIGHTS in self.config):
             return Choice(theirs)
@@ -231,7 +233,9 @@ class ModelFolder:
         if ours_at is None or theirs_at is None:
             return self._noted(theirs, [ours]) if self.owner or are_twins else Choice([ours])
         if theirs_at > ours_at:
-            return self._noted(theirs, [ours]) if self.owner or are_twins else Choice([ours], tuple(theirs))
+            if self.owner or are_twins:
+                return self._noted(theirs, [ours])
+            return Choice([ours], tuple(theirs), rival_is_later=True)
         return (
             self._noted([ours], theirs) if self._may_overrule_owner(ours) else Choice([ours], tuple(theirs))
         )

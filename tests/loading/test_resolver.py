@@ -153,6 +153,20 @@ def test_a_stale_sblob_in_a_folder_without_an_owner_is_refused(tmp_path):
         sb.sync.load(tmp_path)
 
 
+def test_an_older_file_stands_for_a_later_one_only_if_every_value_agrees(tmp_path):
+    values = np.zeros((4, 300))
+    sb.sync.save(tmp_path / "model.sblob", {"w": values})
+    age(tmp_path)
+    save_file({"w": values, "tied": values}, tmp_path / "model.safetensors")
+    assert sb.sync.load(tmp_path).report.verified
+    changed = values.copy()
+    changed[0, -1] = 1
+    for later in ({"w": changed}, {"w": values, "tied": changed}):
+        save_file(later, tmp_path / "model.safetensors")
+        with pytest.raises(sb.FormatError, match="more than one model"):
+            sb.sync.load(tmp_path)
+
+
 @pytest.mark.parametrize("first", ["", "model.safetensors"])
 @pytest.mark.parametrize("has_owner", [False, True])
 def test_a_folder_that_the_first_release_saved_twice_still_gives_the_sblob(tmp_path, first, has_owner):
@@ -208,25 +222,28 @@ def test_each_owners_order(tmp_path, config, files, options, chosen):
         ("adapter_config.json", "adapter_model.safetensors"),
     ],
 )
-@pytest.mark.parametrize("save", ["new version", "other names", "compressed", "converted"])
-def test_only_a_new_version_replaces_an_owners_model(tmp_path, caplog, config, file, save):
+@pytest.mark.parametrize("save", ["plain", "compressed", "converted"])
+def test_a_save_leaves_an_owners_model_and_says_so(tmp_path, caplog, config, file, save):
     (folder := tmp_path / "m").mkdir()
     (folder / config).write_text('{"_class_name": "U"}')
     save_file(OLD, folder / file)
-    age(folder)
-    new = {**NEW, "more": np.ones(1)} if save == "other names" else NEW
     if save == "converted":
-        save_file(new, tmp_path / "new.safetensors")
-        assert not (report := sb.sync.convert(tmp_path / "new.safetensors", folder)).replaced
+        save_file(NEW, tmp_path / "new.safetensors")
+        report = sb.sync.convert(tmp_path / "new.safetensors", folder)
     else:
-        report = sb.sync.save(folder, new, compress=save == "compressed")
-    if save == "new version":
-        assert_same(sb.sync.load(folder), new)
-        assert not caplog.text
-    else:
-        assert_same(load_file(folder / file), OLD)
-        assert f"does not replace {file!r}" in caplog.text
-        assert_same(sb.sync.load(report.written[-1]), new)
+        report = sb.sync.save(folder, NEW, compress=save == "compressed")
+    assert_same(load_file(folder / file), OLD)
+    assert f"does not replace {file!r}" in caplog.text
+    assert_same(sb.sync.load(report.written[-1]), NEW)
+
+
+def test_a_tensor_in_two_shards_follows_the_index_with_a_warning(tmp_path, caplog):
+    save_file({"w": np.zeros(2)}, tmp_path / "model-00001-of-00002.safetensors")
+    save_file({"w": np.ones(2), "b": np.ones(1)}, tmp_path / "model-00002-of-00002.safetensors")
+    homes = {"w": "model-00001-of-00002.safetensors", "b": "model-00002-of-00002.safetensors"}
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": homes}))
+    assert sb.sync.load(tmp_path)["w"].tolist() == [0, 0]
+    assert "holds 'w' too" in caplog.text
 
 
 def test_vllm_would_take_an_index_that_transformers_ignores(tmp_path):
