@@ -40,6 +40,8 @@ os.register_at_fork(after_in_child=_running.clear)
 
 # Once the event here is set, the blocking calls that were made in this context raise `Stopped`.
 STOP: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("stop", default=None)
+# The calls for which this thread works.
+_WITHIN: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("within", default=())
 
 
 class NoThreadError(StreamBlobError, RuntimeError):
@@ -76,8 +78,9 @@ class Call(Generic[T]):
         self._unreported: tuple[int, int] | None = None
         self._reported_at = 0.0
         meter.on_progress = self._note_progress if progress else None
+        self._mark, context = object(), contextvars.copy_context()
+        context.run(_WITHIN.set, (*_WITHIN.get(), self._mark))
         # A daemon, so that a stream left unfinished cannot hang the interpreter's exit.
-        context = contextvars.copy_context()
         self._thread = threading.Thread(
             target=context.run, args=(self._run, work), name="streamblob", daemon=True
         )
@@ -154,6 +157,8 @@ class Call(Generic[T]):
 
     def result(self) -> T:
         """Once it has ended, and only once: what the work returned or raised."""
+        if not self.has_result:
+            raise RuntimeError("the call was stopped, as the interpreter is exiting")
         if self._error is None:
             return self._outcome.pop()
         try:
@@ -168,7 +173,10 @@ class Call(Generic[T]):
             news, self._unreported = self._unreported, None
         if news and self._progress:
             self._progress(*news)
-        return self._mail.popleft() if self._mail else ENDED if ended else _NOTHING
+        try:
+            return self._mail.popleft()
+        except IndexError:
+            return ENDED if ended else _NOTHING
 
     def _has_news(self) -> bool:
         return bool(self._mail or self._unreported or self._ended)
@@ -219,6 +227,9 @@ class Call(Generic[T]):
 
     def join_blocking(self) -> None:
         """Wait until nothing is running, however often Ctrl-C is pressed, and drop undelivered mail."""
+        # The collector may close a dropped generator on a thread of this very call.
+        if self._mark in _WITHIN.get():
+            return
         interrupt = None
         while not self._ended and self._thread.is_alive():
             try:

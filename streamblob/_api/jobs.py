@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
@@ -18,24 +17,6 @@ from .bridge import Call, Progress
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-# The calls for which this thread works.
-_WITHIN: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("within", default=())
-
-
-class CollectableCall(Call[T]):
-    """The garbage collector may close a dropped generator or coroutine on a thread of its own call."""
-
-    def __init__(self, *args: Any) -> None:
-        self._mark, context = object(), contextvars.copy_context()
-        context.run(_WITHIN.set, (*_WITHIN.get(), self._mark))
-        context.run(super().__init__, *args)
-
-    def stop_blocking(self) -> None:
-        if self._mark in _WITHIN.get():
-            self.cancel()  # It would wait for itself, and no collection would ever run again.
-        else:
-            super().stop_blocking()
 
 
 @dataclass
@@ -55,7 +36,7 @@ class Job(Generic[T]):
 
     def start(self, reserved: Turn | None = None) -> Call[T]:
         if self.target is None:
-            return CollectableCall(lambda call: self.work(), self.meter, self.progress)
+            return Call(lambda call: self.work(), self.meter, self.progress)
         turn = reserved or Turn(self.target, reads=self.reads)
 
         async def in_turn(call: Call[T]) -> T:
@@ -63,7 +44,7 @@ class Job(Generic[T]):
             return await self.work()
 
         try:
-            return CollectableCall(in_turn, self.meter, self.progress, turn.end)
+            return Call(in_turn, self.meter, self.progress, turn.end)
         except BaseException:
             turn.end()
             raise

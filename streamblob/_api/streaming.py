@@ -20,7 +20,7 @@ from .._tensors.tree import DROP
 from .._tuning import Tuning
 from .._workers import in_worker
 from .bridge import ENDED, Call, Progress
-from .jobs import CollectableCall, described_as
+from .jobs import described_as
 from .loading import Request
 from .sources import Origin, Source, StorageOptions, Stored, Verify
 from .weights import extras_of
@@ -56,7 +56,7 @@ class Producer:
         self._by_name = order == "name"
 
     def start(self) -> Call[Report]:
-        return CollectableCall(self._work, self._request.meter, self._progress)
+        return Call(self._work, self._request.meter, self._progress)
 
     async def _work(self, call: Call[Report]) -> Report:
         request, delivered = self._request, 0

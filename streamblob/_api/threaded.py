@@ -9,6 +9,7 @@ from typing import TypeVar
 import trio
 
 from .._cancellation import POLL_SECONDS, check_cancelled
+from .._io.stalls import AWAITING_LOOP, CallersLoop
 from .._meter import Meter
 from .._workers import in_worker
 from .bridge import STOP, Progress, Stopped
@@ -21,13 +22,14 @@ async def run_cancellably(
     function: Callable[[Progress | None], T], progress: Progress | None, lock: threading.Lock | None = None
 ) -> T:
     """`function` is given what passes its progress to the caller's loop, and runs with `lock` held."""
-    meter, stop = Meter(), threading.Event()
+    meter, stop, loop = Meter(), threading.Event(), CallersLoop()
     results: list[T] = []
 
     def run() -> None:
         while lock and not lock.acquire(timeout=POLL_SECONDS):
             check_cancelled()
         STOP.set(stop)
+        AWAITING_LOOP.set(loop)
         try:
             results.append(function(meter.on_progress))
         except Stopped:

@@ -18,7 +18,7 @@ import sniffio
 
 from .._cancellation import POLL_SECONDS, check_cancelled
 from ..errors import SourceError, StreamBlobError
-from .stalls import CallersLoop, abandonable, pause
+from .stalls import AWAITING_LOOP, CallersLoop, abandonable, pause
 
 T = TypeVar("T")
 
@@ -161,7 +161,7 @@ class Awaited(Channel):
     def __init__(self, handle: Any) -> None:
         self._handle = handle
         try:
-            self._loop = CallersLoop()
+            self._loop = AWAITING_LOOP.get() or CallersLoop()
         except sniffio.AsyncLibraryNotFoundError:
             raise TypeError(f"{type(handle).__name__} is async: await the call on its event loop") from None
 

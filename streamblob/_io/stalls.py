@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import sniffio
@@ -104,3 +105,7 @@ class CallersLoop:
 
         trio.lowlevel.spawn_system_task(scoped)
         return scope.cancel
+
+
+# Set for blocking code that runs in a worker on behalf of an awaited call.
+AWAITING_LOOP: ContextVar[CallersLoop | None] = ContextVar("awaiting_loop", default=None)

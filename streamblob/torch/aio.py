@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
@@ -19,7 +20,19 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _awaited(call: Callable[P, T], lock: threading.Lock | None = None) -> Callable[P, Coroutine[Any, Any, T]]:
+# The libraries change torch's default dtype and initialisers while they build, so builds take turns.
+_building = threading.Lock()
+
+
+def _forget_the_parents_build() -> None:
+    global _building
+    _building = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents_build)
+
+
+def _awaited(call: Callable[P, T], *, builds: bool = False) -> Callable[P, Coroutine[Any, Any, T]]:
     @functools.wraps(call)
     async def twin(*args: P.args, **options: P.kwargs) -> T:
         # torch keeps these for each thread.
@@ -38,12 +51,11 @@ def _awaited(call: Callable[P, T], lock: threading.Lock | None = None) -> Callab
                 return call(*args, **options)
 
         given: Any = options.get("progress")
-        return await run_cancellably(work, given, lock)
+        return await run_cancellably(work, given, _building if builds else None)
 
     twin.__module__ = __name__
     return twin
 
 
-# The libraries change torch's default dtype and initialisers while they build, so builds take turns.
-from_pretrained = _awaited(pretrained.from_pretrained, threading.Lock())
+from_pretrained = _awaited(pretrained.from_pretrained, builds=True)
 load_module = _awaited(modules.load_module)

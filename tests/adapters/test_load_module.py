@@ -1,4 +1,6 @@
+import asyncio
 import copy
+import os
 import warnings
 
 import numpy as np
@@ -10,7 +12,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import streamblob as sb
 import streamblob.torch
-from streamblob.torch import load_module
+from streamblob.torch import aio, load_module
 from tests.support import TINY, assert_same, flip_bit, offset_of
 
 
@@ -376,3 +378,25 @@ def test_such_code_writes_nothing_to_a_module_that_does_not_fit(saved, kind):
 def test_an_override_that_is_passed_over_is_named(saved):
     with pytest.warns(UserWarning, match="Transposing overrides load_state_dict"):
         load_module(Transposing(4, 4), saved(nn.Linear(4, 4).state_dict()))
+
+
+def test_the_awaited_call_reads_a_stream_of_the_callers_loop(tmp_path):
+    saved, model = nn.Linear(3, 2), nn.Linear(3, 2)
+    safetensors.torch.save_file(saved.state_dict(), tmp_path / "m.safetensors")
+
+    async def main():
+        reader = asyncio.StreamReader()
+        reader.feed_data((tmp_path / "m.safetensors").read_bytes())
+        reader.feed_eof()
+        await aio.load_module(model, reader)
+
+    asyncio.run(main())
+    assert_same(model.state_dict(), saved.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_is_forked_during_a_build_may_build():
+    with aio._building:
+        if not (child := os.fork()):
+            os._exit(aio._building.locked())
+        assert os.waitpid(child, 0)[1] == 0
