@@ -1,8 +1,10 @@
 """Ranks that share the reading. A test runs many cases in one group, which so must stay usable."""
 
+import logging
 import os
 import random
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 import streamblob as sb
 from streamblob.torch import StorageReader, StorageWriter, from_pretrained, load_module, stream
+from streamblob.torch.sharing import peers
 from tests.ranks import world
 from tests.support import assert_same, flip_bit, offset_of
 
@@ -121,6 +124,47 @@ def whole_tensors(rank, folder):
 
 def test_all_get_every_tensor_and_each_byte_is_read_once(folder):
     world.run(4, whole_tensors, folder)
+
+
+def changed_in_place(rank, folder):
+    with stream(folder / "tied.pt", group=dist.group.WORLD, select=["a", "x", "b", "y"]) as blobs:
+        for blob in blobs:
+            assert blob.array.mul_(2).tolist() == [2.0 if blob.name in "ab" else 6.0] * 8, blob.name
+        assert blobs.extras == {"step": 7}
+
+
+def test_a_tensor_that_its_reader_changes_does_not_change_its_tie(tmp_path):
+    tied = torch.ones(8)
+    torch.save({"a": tied, "b": tied, "x": tied * 3, "y": tied * 3, "step": 7}, tmp_path / "tied.pt")
+    world.run(2, changed_in_place, tmp_path)
+
+
+def disagreeing(rank, folder):
+    group = dist.group.WORLD
+    with pytest.raises(sb.SourceError, match='verify="off"'):
+        list(stream(folder / "network.sblob", group=group, verify="off" if rank else "require"))
+    with pytest.raises(ValueError if rank else sb.StreamBlobError, match="device must be"):
+        list(stream(folder / "network.sblob", group=group, device="meta" if rank else "cpu"))
+
+    with stream(
+        folder / "network.sblob", group=group, select=["0.bias", "1.bias", "2.bias"][: 2 + rank]
+    ) as blobs:
+        assert next(blobs).name == "0.bias"  # Both leave here, with more or less to go.
+
+    # Rank 0 waits for something else, so rank 1's error cannot be raised yet, and must not stay hidden.
+    peers._SILENT_SECONDS = 0.1
+    logging.getLogger("streamblob").addHandler(logging.FileHandler(log := folder / "log"))
+    expected = pytest.raises(KeyError if rank else sb.StreamBlobError, match="boom")
+    with expected, stream(folder / "network.sblob", group=group):
+        if rank:
+            raise KeyError("boom")
+        while "boom" not in log.read_text():
+            time.sleep(0.01)
+
+
+def test_ranks_that_are_given_different_things_to_do(tmp_path):
+    sb.sync.save(tmp_path / "network.sblob", network(0).state_dict(), chunk_size=4096)
+    world.run(2, disagreeing, tmp_path)
 
 
 def failures(rank, folder):

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from ... import MismatchError, Part, Report, TensorBlob, TensorInfo, Tuning, sync
 from .blob import SharedBlob, device_name, moved, torch_device
-from .peers import Peers, readable_device
+from .peers import Peers, finish, readable_device
 from .shares import Needed, Piece, Turn, numbered, position, selector, take_turns, whole
 
 CASTABLE = ("float16", "bfloat16", "float32", "float64")
@@ -52,7 +52,11 @@ class _Wishes(NamedTuple):
 
 
 class Broadcast:
-    """The schedule that the ranks agree on, and this rank's part in it."""
+    """The schedule that the ranks agree on, and this rank's part in it.
+
+    Attributes:
+        place: how far this rank has come, in the same words on all, whatever else each has selected.
+    """
 
     def __init__(
         self,
@@ -95,6 +99,7 @@ class Broadcast:
         self._steps = deque(_interleaved(tensors, turns))
         self._total = sum(each.info.nbytes for each in tensors if each.keys)
         self.untaken = sum(len(each.keys) for each in tensors)
+        self.place = "before the first tensor"
         self.report: Report | None = None
 
         own: list[str | Part] = []
@@ -103,6 +108,8 @@ class Broadcast:
                 own += [selector(needs[piece.number].info, piece.what) for piece in step.pieces]
             elif isinstance(step, _Tensor) and step.keys and not step.is_sent:
                 own.append(step.source)
+        names = (each.name if isinstance(each, Part) else each for each in own)
+        self._to_read = deque(checkpoint.ties.get(name, name) for name in names)
         self._read_to = "pinned" if self._device == "pinned" else str(readable_device(place))
         self._own = stack.enter_context(
             checkpoint.stream(
@@ -138,11 +145,16 @@ class Broadcast:
             self._progress(done, self._total)
         for key in tensor.keys:
             self.untaken -= 1
+            self.place = f"after {tensor.info.name!r}"
             yield SharedBlob(replace(tensor.info, name=key), array, self._device)
 
-    def _read(self, info: TensorInfo) -> torch.Tensor:
+    def _read(self, info: TensorInfo, *, to_keep: bool = True) -> torch.Tensor:
         """The next of this rank's reads, laid out in the order that `info` has."""
         array: torch.Tensor = next(self._own).array
+        name = self._to_read.popleft()
+        if to_keep and self._to_read and self._to_read[0] == name:
+            # The next read may be this same memory, which the caller is free to change before it is sent.
+            array = array.clone()
         return array.contiguous() if info.dim_order == tuple(range(info.ndim)) else array
 
     def _take(self, turn: Turn, number: int) -> None:
@@ -162,6 +174,7 @@ class Broadcast:
                 work.wait()
         if small and not is_mine:
             torch.split_with_sizes_copy(alone[-1], list(map(len, small)), out=small)
+        finish(self._carrier)
 
     def _memory_for(self, piece: Piece, is_mine: bool) -> torch.Tensor:
         """The piece's bytes within its tensor, filled if this rank reads them."""
@@ -174,7 +187,7 @@ class Broadcast:
             dtype = getattr(torch, info.dtype)
             tensor.memory = torch.empty_strided(info.shape, info.strides, dtype=dtype, device=self._carrier)
         view = _bytes_of(tensor.memory)[piece.offset : piece.offset + piece.nbytes]
-        return view.copy_(_bytes_of(self._read(info))) if is_mine else view
+        return view.copy_(_bytes_of(self._read(info, to_keep=False))) if is_mine else view
 
 
 def _bytes_of(dense: torch.Tensor) -> torch.Tensor:

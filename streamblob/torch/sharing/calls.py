@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, Literal
 
 import torch
@@ -30,7 +30,8 @@ class SharedCheckpoint:
             raise SourceError(
                 f"rank 0 and rank {others[0]} see different files, so nothing was loaded:"
                 f" {some_of(files[0], 2)}, and {some_of(files[others[0]], 2)}."
-                " Was the checkpoint replaced meanwhile, or do the ranks have copies that differ?"
+                " Was the checkpoint replaced meanwhile, do the ranks have copies that differ,"
+                ' or do only some pass verify="off"?'
             )
 
     def __getattr__(self, name: str) -> Any:
@@ -109,9 +110,11 @@ def stream(
     }
     if is_alone(group):
         return sync.stream(source, framework="torch", **opening, **reading)
-    gpu = torch_device(device_name(device))
 
     def open_together(stack: ExitStack) -> tuple[sync.Checkpoint, Peers]:
+        gpu = None
+        with suppress(Exception):  # A bad device is refused later, when the others can be told.
+            gpu = torch_device(device_name(device))
         peers = stack.enter_context(in_step(group, gpu))
         together = stack.enter_context(shared(peers, sync.open(source, **opening)))
         return together.alone, together.peers

@@ -16,7 +16,7 @@ class SharedStream:
     """Tensors for `for`. Every rank must enter it, and take all that it asked for or leave with the rest.
 
     Attributes:
-        metadata: the checkpoint's own, once the block is entered.
+        metadata, extras: the checkpoint's own, once the block is entered.
         report: None until the last tensor has been taken. `bytes_read` is this rank's share.
     """
 
@@ -24,10 +24,15 @@ class SharedStream:
         self.metadata: dict[str, Any] = {}
         self.report: Report | None = None
         self._opening, self._options = opening, options
+        self._checkpoint: sync.Checkpoint | None = None
         self._stack = ExitStack()
         self._blobs: Iterator[TensorBlob] | None = None
         # transformers takes tensors on several threads, and collectives must not overlap.
         self._lock = threading.RLock()
+
+    @property
+    def extras(self) -> dict[str, Any]:
+        return self._checkpoint.extras if self._checkpoint else {}
 
     def __enter__(self) -> Self:
         if self._blobs is not None:
@@ -35,7 +40,7 @@ class SharedStream:
         self._blobs = iter(())
         with ExitStack() as stack:
             checkpoint, self._peers = self._opening(stack)
-            self.metadata = checkpoint.metadata
+            self._checkpoint, self.metadata = checkpoint, checkpoint.metadata
             stack.enter_context(self._peers.failing_together())
             self._broadcast = Broadcast(checkpoint, self._peers, stack, **self._options)
             self._blobs = self._broadcast.blobs()
@@ -50,7 +55,7 @@ class SharedStream:
         if not self._broadcast.untaken:
             next(self, None)  # The others may still need this rank's turns.
         else:
-            self._peers.meet(f"left the stream with {self._broadcast.untaken} tensors to go")
+            self._peers.meet(f"left the stream {self._broadcast.place}")
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         with self._lock:

@@ -15,7 +15,7 @@ from ... import Part, Report, StreamBlobError, TensorInfo, Tuning, sync
 from ..._tensors.dtensor import is_dtensor, share_of
 from ..slots import tie_of
 from .broadcast import CASTABLE
-from .peers import Peers, readable_device
+from .peers import Peers, finish, readable_device
 from .shares import (
     Box,
     Needed,
@@ -87,6 +87,7 @@ class Exchange:
             *self._peers.gather("began to load", (mine, on_gpu, read_ahead)), strict=True
         )
         self._carrier = self._peers.carrier(for_gpus=all(on_gpus))
+        self._devices = {self._carrier, *(memory.device for memory in self._memories.values())}
         shared = self._worth_sharing([want for rank in wants for want in rank])
         coming = [want.key for each in shared for want in each if want.rank == self._peers.rank]
         self._lacking = {key: self._memories[key].numel() for key in coming}
@@ -212,6 +213,8 @@ class Exchange:
                 dist.all_to_all_single(received, sent, received_sizes, sent_sizes, self._peers.group)
             for parcel, elements in rooms:
                 self._put(parcel, elements)
+        for device in self._devices:
+            finish(device)
         if self._progress:
             self._progress(self._done, self._total)
 

@@ -7,6 +7,7 @@ failed joins that all-reduce with its error, so it need not know what the others
 from __future__ import annotations
 
 import importlib.util
+import logging
 import pickle
 import signal
 import threading
@@ -26,6 +27,9 @@ T = TypeVar("T")
 CPU = torch.device("cpu")
 # So many requests at once bring more than gloo can pass on.
 _GROUPS_REQUESTS, _LEAST_REQUESTS = 28, 4
+_SILENT_SECONDS = 10.0
+
+_log = logging.getLogger("streamblob")
 
 
 class Peers:
@@ -82,8 +86,16 @@ class Peers:
         """Tell the others, unless they know."""
         if not self._ended_by:
             self._ended_by = error
-            with suppress(SourceError), self._communicating():
-                self._disagreement("failed", _for_others(error, self.rank))
+            # They may be stuck in a collective of the caller's, and the job end with no word of the cause.
+            message = f"rank {self.rank} waits for the others, to tell them of {_cause(error)}"
+            reminder = threading.Timer(_SILENT_SECONDS, _log.error, ("%s", message))
+            try:
+                with suppress(RuntimeError):  # No thread starts while Python exits.
+                    reminder.start()
+                with suppress(SourceError), self._communicating():
+                    self._disagreement("failed", _for_others(error, self.rank))
+            finally:
+                reminder.cancel()
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -164,6 +176,12 @@ def readable_device(device: torch.device) -> torch.device:
     return device if device.type == "cuda" and importlib.util.find_spec("cupy") else CPU
 
 
+def finish(device: torch.device) -> None:
+    """On a GPU, collectives and copies are only queued, and the caller may go on in another CUDA stream."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
 def _for_others(error: BaseException, rank: int) -> Exception:
     """Errors about the checkpoint keep their type, so that every rank takes the same `except` branch."""
     if isinstance(error, StreamBlobError | OSError):
@@ -172,8 +190,11 @@ def _for_others(error: BaseException, rank: int) -> Exception:
             vars(copy).pop("untrusted", None)
             copy.add_note(f"This happened on rank {rank}.")
             return copy
-    cause = f"{type(error).__name__}: {error}".removesuffix(": ")
-    return StreamBlobError(f"rank {rank} stopped the shared reading with {cause}")
+    return StreamBlobError(f"rank {rank} stopped the shared reading with {_cause(error)}")
+
+
+def _cause(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
 @contextmanager
