@@ -6,7 +6,7 @@ import copy
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -21,7 +21,7 @@ from ..errors import some_of
 from ..torch.sharing import Peers, in_step, shared
 from . import headers
 from .options import Options, within
-from .unused import Unused, local_experts
+from .unused import OtherRanksExperts, Unused
 
 # Under vLLM's logger, whose messages its users see.
 _log = logging.getLogger("vllm.streamblob")
@@ -39,10 +39,11 @@ class StreamBlobLoader(DefaultModelLoader):  # type: ignore[misc]
     def __init__(self, load_config: Any) -> None:
         self._given_config = load_config
         self._options = Options(load_config.model_loader_extra_config)
-        self._model: Any = None
+        # Not the model itself, which vLLM would then keep alive through its loader.
+        self._secondary: Sequence[Any] = ()
         # These are set for the time of `load_weights`, which all ranks are sure to call together.
         self._peers: Peers | None = None
-        self._unused: Unused | tuple[()] = ()
+        self._unused: list[Unused | OtherRanksExperts] = []
         self._reading: ExitStack | None = None
         if warning := self._options.warning():
             _log.warning(warning)
@@ -64,25 +65,22 @@ class StreamBlobLoader(DefaultModelLoader):  # type: ignore[misc]
         try:
             # An error in the model's code never enters our generator, so the reading is closed from here.
             with in_step(group if self._options.share else None) as self._peers, ExitStack() as self._reading:
-                self._model, self._unused = model, Unused(model, model_config)
+                self._unused = [Unused(model, model_config)]
+                # Under load balancing a slot is not an expert, and only vLLM's own filter knows which it is.
+                if not get_current_vllm_config().parallel_config.enable_eplb:
+                    self._unused.append(OtherRanksExperts(model))
                 super().load_weights(model, model_config)
         finally:
-            self._peers, self._unused, self._reading = None, (), None
-
-    def _init_ep_weight_filter(self, *args: Any) -> None:
-        super()._init_ep_weight_filter(*args)
-        # vLLM filters only when asked to. Under load balancing a slot is not an expert, and it knows best.
-        if self.local_expert_ids is None and not get_current_vllm_config().parallel_config.enable_eplb:
-            self.local_expert_ids = local_experts(self._model)
+            self._peers, self._unused, self._reading = None, [], None
 
     def get_all_weights(self, model_config: Any, model: Any) -> Any:
-        self._model = model
+        self._secondary = getattr(model, "secondary_weights", ())
         return super().get_all_weights(model_config, model)
 
     def _locate(self, source: Any) -> Any:
         model, patterns = source.model_or_path, source.allow_patterns_overrides
         if weights := self._options.weights_of(model):
-            secondary = source.prefix or source in getattr(self._model, "secondary_weights", ())
+            secondary = source.prefix or source in self._secondary
             return within(weights, source.subfolder, patterns, secondary=bool(secondary))
         if os.path.isdir(model):
             return within(model, source.subfolder, patterns, secondary=False)
@@ -99,7 +97,7 @@ class StreamBlobLoader(DefaultModelLoader):  # type: ignore[misc]
             unused = source.is_unused_weight and source.is_unused_weight(name)
             return not (
                 unused
-                or source.prefix + name in self._unused
+                or any(source.prefix + name in each for each in self._unused)
                 or should_skip_weight(name, self.local_expert_ids)
             )
 
@@ -115,7 +113,8 @@ class StreamBlobLoader(DefaultModelLoader):  # type: ignore[misc]
                 _log.info("streamblob passes over %s", some_of(checkpoint.passed_over))
             blobs = stack.enter_context(checkpoint.stream(framework="torch", select=is_used, **options))
             for blob in blobs:
-                yield source.prefix + blob.name, blob.array
+                # vLLM notes on each tensor where it belongs, so tied names must not be one object.
+                yield source.prefix + blob.name, blob.array.detach().contiguous()
             stack.close()
         checked = "verified" if blobs.report.verified else "not verified"
         _log.info("streamblob read %.2f GB on this rank, %s", blobs.report.bytes_read / 1e9, checked)

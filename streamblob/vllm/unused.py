@@ -6,10 +6,11 @@ import re
 from typing import Any
 
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.model_executor.model_loader.ep_weight_filter import parse_expert_id
+from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 from vllm.model_executor.models.utils import PPMissingLayer
 
 _LAYER = re.compile(r"(?:model\.)?(?:language_model\.)?layers\.(\d+)\.")
+_EXPERT = re.compile(r".*\.experts\.\d+\.")
 
 
 class Unused:
@@ -23,11 +24,17 @@ class Unused:
         # A tied head, or a classifier made from one, may be loaded from the name of another stage's module.
         is_tied = getattr(model_config.hf_text_config, "tie_word_embeddings", True)
         ends_too = model_config.runner_type == "generate" and not is_tied
-        self._elsewhere = tuple(
-            f"{name}."
-            for name, module in model.named_modules(remove_duplicate=False)
-            if isinstance(module, PPMissingLayer) and (ends_too or name.rpartition(".")[2].isdigit())
-        )
+        modules = dict(model.named_modules(remove_duplicate=False))
+        elsewhere = []
+        for name in (name for name, module in modules.items() if isinstance(module, PPMissingLayer)):
+            stack, _, number = name.rpartition(".")
+            if number.isdigit():
+                # A part that no layer here has by that name may be stored with a neighbour of its layer.
+                parts = {part for layer in modules[stack].children() for part, _ in layer.named_children()}
+                elsewhere += [f"{name}.{part}." for part in parts]
+            elif ends_too:
+                elsewhere.append(f"{name}.")
+        self._elsewhere = tuple(elsewhere)
         # Layers that predict further tokens are saved in the target's files, numbered on from its own.
         self._first_layer = getattr(getattr(model, "model", None), "mtp_start_layer_idx", 0)
 
@@ -39,10 +46,26 @@ class Unused:
         return name.startswith(self._elsewhere)
 
 
-def local_experts(model: Any) -> set[int] | None:
-    """The experts that some layer on this rank has room for; None if that may be any."""
-    maps = [module._expert_map for module in model.modules() if isinstance(module, RoutedExperts)]
-    has_plain_experts = any(parse_expert_id(name) is not None for name, _ in model.named_parameters())
-    if not maps or has_plain_experts or any(each is None for each in maps):
-        return None
-    return {expert for each in maps for expert, slot in enumerate(each.tolist()) if slot >= 0}
+class OtherRanksExperts:
+    """The weights of experts that a layer on this rank has no room for.
+
+    Only a name that leads to that very layer counts. Some models give the experts of several layers one
+    run of numbers, and vLLM's check for missing weights does not look at experts.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._mapper = getattr(model, "hf_to_vllm_mapper", None)
+        self._prefixes = {
+            f"{module.layer_name}.{expert}."
+            for module in model.modules()
+            if isinstance(module, RoutedExperts) and module._expert_map is not None
+            for expert, slot in enumerate(module._expert_map.tolist())
+            if slot < 0
+        }
+
+    def __contains__(self, name: str) -> bool:
+        # Some kernels need the scales of all experts, and vLLM knows which names those are.
+        if not self._prefixes or not should_skip_weight(name, set()):
+            return False
+        expert = _EXPERT.match((self._mapper.map_name(name) or "") if self._mapper else name)
+        return bool(expert and expert[0] in self._prefixes)

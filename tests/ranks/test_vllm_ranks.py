@@ -4,6 +4,7 @@ Importing vLLM takes long and changes torch, so one new process does it, and for
 """
 
 import faulthandler
+import json
 import multiprocessing
 import subprocess
 import sys
@@ -39,6 +40,25 @@ def save_experts(folder):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "num_experts": 8, "num_experts_per_tok": 2}
     config = transformers.Qwen3MoeConfig(num_hidden_layers=1, max_position_embeddings=64, **sizes, **heads)
     transformers.Qwen3MoeForCausalLM(config).bfloat16().save_pretrained(folder)
+
+
+def save_two_kinds_of_experts(folder):
+    """ERNIE's files number the experts for images on from those for text; vLLM has a layer for each kind."""
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.ernie45_vl_moe import Ernie4_5_VLMoeForCausalLM as Ernie
+
+    ModelRegistry.register_model(Ernie.__name__, Ernie)
+    save_experts(folder)
+    stated = {"architectures": [Ernie.__name__], "im_patch_id": 0, "moe_k": 2, "moe_num_experts": [4, 4]}
+    stated |= {"moe_layer_start_index": [0, 0], "moe_layer_end_index": [0, 0], "intermediate_size": 64}
+    stated |= {"model_type": "llama", "moe_intermediate_size": [64, 64]}
+    config = json.loads((folder / "config.json").read_text()) | stated
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = dict(sb.sync.load(folder, framework="torch", select=lambda name: "_norm" not in name))
+    gate, mlp = weights.pop("model.layers.0.mlp.gate.weight").T, "model.layers.0.mlp"
+    weights |= {f"{mlp}.gate.weight": gate[:, :4], f"{mlp}.gate.weight_1": gate[:, 4:]}
+    weights[f"{mlp}.moe_statics.e_score_correction_bias"] = torch.zeros(2, 4)
+    sb.sync.save(folder / "model.safetensors", weights)
 
 
 def rank_main(rank, folder, configure):
@@ -116,6 +136,12 @@ def rank_main(rank, folder, configure):
         streams[0].report.bytes_delivered == sum(each.nbytes for each in stored.values()) - experts * 3 // 4
     )
 
+    served = build("ernie", 4, "--enable-expert-parallel", *ours())
+    stored = sb.sync.load(folder / "ernie", framework="torch")
+    for kind, first in [("text", 0), ("vision", 4)]:
+        held = served[f"model.layers.0.mlp.{kind}_experts.routed_experts.w2_weight"]
+        assert torch.equal(held[0], stored[f"model.layers.0.mlp.experts.{first + rank}.down_proj.weight"])
+
 
 def main(folder):
     torch.set_num_threads(1)
@@ -127,6 +153,7 @@ def main(folder):
         sb.sync.save(file := folder / model / "model.safetensors", weights, chunk_size=1024)
     flip_bit(file, offset_of(file, weights["lm_head.weight"]))
     save_experts(folder / "experts")
+    save_two_kinds_of_experts(folder / "ernie")
     weights = save_llama(folder / "tuned", 1, layers=4)
     with sb.sync.series(folder / "run", full_every=2) as run:
         for step in (1, 2):
