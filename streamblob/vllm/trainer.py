@@ -57,7 +57,9 @@ class StreamBlobTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc
         self._series, self._dtype = str(info.series), info.dtype
         self._on_host: dict[str, torch.Tensor] = {}
         self._step = 0
-        self._is_published = self._is_checked = False
+        # Gathering takes all ranks, so whether it is due must not depend on what fails on rank 0.
+        self._is_gathered = False
+        self._is_copied = self._is_published = self._is_checked = False
 
     @classmethod
     def trainer_init(cls, init_info: StreamBlobTrainerInitInfo, *, client: Any, source: Any = None) -> Self:
@@ -70,18 +72,26 @@ class StreamBlobTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc
 
     def publish(self) -> None:
         """Save the weights as the series' next step, and have the servers fetch it while they generate."""
-        self._is_published = self._is_checked = False
-        # Gathering a sharded tensor takes all ranks.
+        self._is_gathered = True
+        self._is_copied = self._is_published = self._is_checked = False
         tensors = self.source.iter_full() if hasattr(self.source, "iter_full") else iter(self.source)
-        if self.is_sender:
-            self._collect(tensors)
-            self._step = max(self._run.steps(), default=0) + 1
-            self._run.save(self._step, self._on_host)
-            self._run.wait()
-            self.client.init_weight_transfer_engine({"series": self._series, "step": self._step})
-        else:
+        try:
+            if self.is_sender:
+                self._collect(tensors)
+                self._is_copied = True
+        finally:
             for _ in tensors:
                 pass
+        if self.is_sender:
+            self._save()
+
+    def _save(self) -> None:
+        if not self._is_copied:
+            raise RuntimeError("rank 0 failed to copy the weights; call publish again on every rank")
+        self._step = max(self._run.steps(), default=0) + 1
+        self._run.save(self._step, self._on_host)
+        self._run.wait()
+        self.client.init_weight_transfer_engine({"series": self._series, "step": self._step})
         self._is_published = True
 
     def _collect(self, tensors: Iterable[tuple[str, torch.Tensor | None]]) -> None:
@@ -104,9 +114,11 @@ class StreamBlobTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc
 
         If it raises, they keep their weights, and the next step is a full one.
         """
-        if not self._is_published:
+        if not self._is_gathered:
             self.publish()
         if self.is_sender and not self._is_checked:
+            if not self._is_published:
+                self._save()
             try:
                 self.client.init_weight_transfer_engine(
                     {"series": self._series, "step": self._step, "wait": True}
@@ -128,7 +140,7 @@ class StreamBlobTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc
                 self.client.update_weights({"step": self._step})
                 self.client.finish_weight_update(str(self._step))
         finally:
-            self._is_published = False
+            self._is_gathered = False
 
     def shutdown(self) -> None:
         self._run, self._on_host = self._open(), {}
