@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -22,18 +23,21 @@ from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils import config as vllm_headers
 from vllm.transformers_utils.repo_utils import get_model_path
+from vllm.transformers_utils.utils import maybe_model_redirect
 
-from .. import sync
+from .. import FormatError, sync
+from ..errors import some_of
 from .options import LOAD_FORMAT, Options
 
 _CODES = {dtype: code for code, dtype in _SAFETENSORS_DTYPES.items()}
+_EMBEDDING = re.compile("emb|wte")
 _settings: ContextVar[Any] = ContextVar("settings", default=None)
 
 
 @contextmanager
 def answering(settings: Any) -> Iterator[None]:
     """`settings` is a `LoadConfig` or the `EngineArgs`."""
-    if settings.load_format != LOAD_FORMAT:
+    if not _is_ours(settings):
         yield
         return
     token = _settings.set(settings)
@@ -52,58 +56,78 @@ def install() -> None:
 
     def describe(model: str, *, revision: str | None = None) -> Any:
         options = (settings := _settings.get()) and Options(settings.model_loader_extra_config)
-        if not options or not (source := options.weights_of(model) or (os.path.isdir(model) and model)):
-            return theirs(model, revision=revision)
-        with sync.open(source, **options.for_open()) as checkpoint:
-            return {
-                name: {
-                    "dtype": _CODES.get(getattr(torch, info.dtype, torch.uint8)),
-                    "shape": list(info.shape),
-                }
-                for name, info in checkpoint.tensors.items()
-            }
+        if options and (weights := options.weights_of(model)):
+            return _headers(weights, options)
+        if options and os.path.isdir(model):
+            # Some models name their own files, in subfolders. Any other fault is raised by the load.
+            with suppress(FormatError):
+                return _headers(model, options)
+        return theirs(model, revision=revision)
 
     for name, module in list(sys.modules.items()):
         if name.startswith("vllm.") and getattr(module, "__dict__", {}).get(function) is theirs:
             setattr(module, function, describe)
     _wrap(EngineArgs, "create_model_config", _for_the_model)
-    _wrap(EngineArgs, "create_engine_config", _for_the_engine)
+    _wrap(EngineArgs, "create_engine_config", answering, _require_an_owner)
     # Workers ask again whenever they derive a configuration.
     _wrap(VllmConfig, "__post_init__", lambda config: answering(config.load_config))
 
 
-def _wrap(owner: type, name: str, context_of: Callable[[Any], AbstractContextManager[None]]) -> None:
+def _headers(source: Any, options: Options) -> dict[str, Any]:
+    with sync.open(source, **options.for_open()) as checkpoint:
+        # safetensors would not list a head that is the embedding, and vLLM unties any that is listed.
+        pairs = [pair for each in checkpoint.ties.items() for pair in (each, each[::-1])]
+        heads = {
+            name for name, other in pairs if name.endswith("lm_head.weight") and _EMBEDDING.search(other)
+        }
+        return {
+            name: {"dtype": _CODES.get(getattr(torch, info.dtype, torch.uint8)), "shape": list(info.shape)}
+            for name, info in checkpoint.tensors.items()
+            if name not in heads
+        }
+
+
+def _wrap(
+    owner: type,
+    name: str,
+    context_of: Callable[[Any], AbstractContextManager[None]],
+    finish: Callable[[Any], Any] = lambda result: result,
+) -> None:
     method = getattr(owner, name)
 
     @functools.wraps(method)
     def wrapped(self: Any, *args: Any, **options: Any) -> Any:
         with context_of(self):
-            return method(self, *args, **options)
+            return finish(method(self, *args, **options))
 
     setattr(owner, name, wrapped)
 
 
+def _is_ours(settings: Any) -> bool:
+    return str(settings.load_format).lower() == LOAD_FORMAT
+
+
 def _for_the_model(arguments: Any) -> AbstractContextManager[None]:
-    """Settles `weights_for` as vLLM names that model: offline, a hub name becomes its snapshot's path."""
-    if arguments.load_format == LOAD_FORMAT and "weights" in (extra := arguments.model_loader_extra_config):
+    """Settles `weights_for` as vLLM names that model."""
+    if _is_ours(arguments) and "weights" in (extra := arguments.model_loader_extra_config):
         owner = extra.get("weights_for", arguments.model)
         if hub_constants.HF_HUB_OFFLINE:
-            try:
-                owner = str(get_model_path(owner, arguments.revision))
-            except FileNotFoundError:
-                owner = str(get_model_path(owner))  # The revision is not a draft model's.
-        arguments.model_loader_extra_config = {**extra, "weights_for": owner}
+            # The served model's name has become its snapshot's path. A draft's stays a name.
+            with suppress(FileNotFoundError):
+                if get_model_path(owner, arguments.revision) == arguments.model:
+                    owner = arguments.model
+        arguments.model_loader_extra_config = {**extra, "weights_for": maybe_model_redirect(owner)}
     return answering(arguments)
 
 
-@contextmanager
-def _for_the_engine(arguments: Any) -> Iterator[None]:
-    with answering(arguments):
-        yield
-    if arguments.load_format == LOAD_FORMAT and "weights" in (extra := arguments.model_loader_extra_config):
-        may_be_for_a_draft = arguments.speculative_config is not None
-        if not may_be_for_a_draft and not Options(extra).weights_of(arguments.model):
+def _require_an_owner(config: Any) -> Any:
+    """Or the model's own files would be served, and reported as verified."""
+    if _is_ours(config.load_config) and "weights" in (extra := config.load_config.model_loader_extra_config):
+        draft = getattr(config.speculative_config, "draft_model_config", None)
+        models = list(dict.fromkeys(each.model for each in (config.model_config, draft) if each))
+        if not any(map(Options(extra).weights_of, models)):
             raise ValueError(
-                f"weights_for is {extra['weights_for']!r} and the model is {arguments.model!r},"
+                f"weights_for is {extra['weights_for']!r} and vLLM loads {some_of(models)},"
                 " so weights would not be loaded"
             )
+    return config

@@ -1,9 +1,12 @@
 """The plugin inside vLLM's own loader and Llama model. Skipped where vLLM is not installed."""
 
+import gc
 import json
 import logging
 import os
 import shutil
+import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -194,11 +197,92 @@ def test_weights_for_a_hub_name_offline(build, tmp_path, monkeypatch, named):
     assert_same(parameters(build("org/base", *ours(weights=tuned, **named))), parameters(build(tuned)))
 
 
+def test_weights_for_a_drafts_hub_name_offline(configure, tmp_path, monkeypatch):
+    from vllm.model_executor.model_loader import get_model_loader
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    save_llama((repo := tmp_path / "models--org--draft") / "snapshots" / ("0" * 40), 0)
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text("0" * 40)
+    save_llama(tmp_path / "model", 1)
+    tuned = save_llama(tmp_path / "tuned", 2)
+    drafting = "--speculative-config", json.dumps({"model": "org/draft", "num_speculative_tokens": 1})
+    config = configure(
+        tmp_path / "model", *drafting, *ours(weights=tmp_path / "tuned", weights_for="org/draft")
+    )
+    draft = config.speculative_config.draft_model_config
+    assert_same(dict(get_model_loader(config.load_config).get_all_weights(draft, None)), tuned)
+
+
 def test_weights_for_no_model_here_are_refused(configure, tmp_path):
     save_llama(tmp_path, 0)
     configure(tmp_path, *ours(weights=tmp_path, weights_for=f"{tmp_path}/"))
     with pytest.raises(ValueError, match="weights would not be loaded"):
         configure(tmp_path, *ours(weights=tmp_path, weights_for="org/other"))
+
+
+def test_weights_for_neither_the_model_nor_its_draft_are_refused(configure, tmp_path):
+    save_llama(model := tmp_path / "model", 0), save_llama(draft := tmp_path / "draft", 1)
+    drafting = "--speculative-config", json.dumps({"model": str(draft), "num_speculative_tokens": 1})
+    for owner in (model, draft):
+        configure(model, *drafting, *ours(weights=draft, weights_for=owner))
+    with pytest.raises(ValueError, match="weights would not be loaded"):
+        configure(model, *drafting, *ours(weights=draft, weights_for="org/other"))
+
+
+def test_weights_follow_a_model_that_vllm_redirects(build, tmp_path, monkeypatch):
+    for seed, name in enumerate(["named", "local", "tuned"]):
+        save_llama(tmp_path / name, seed)
+    (tmp_path / "paths.json").write_text(json.dumps({str(tmp_path / "named"): str(tmp_path / "local")}))
+    monkeypatch.setenv("VLLM_MODEL_REDIRECT_PATH", str(tmp_path / "paths.json"))
+    built = build(tmp_path / "named", *ours(weights=tmp_path / "tuned"))
+    assert_same(parameters(built), parameters(build(tmp_path / "tuned")))
+
+
+def test_the_load_format_may_have_capitals(configure, tmp_path):
+    save_llama(tmp_path, 0)
+    with pytest.raises(ValueError, match="weights would not be loaded"):
+        configure(tmp_path, *ours(weights=tmp_path, weights_for="org/other"), "--load-format", "StreamBlob")
+
+
+def test_a_head_that_is_the_embedding_stays_tied(build, tmp_path):
+    weights = save_llama(tmp_path, 0, tie_word_embeddings=True)
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(weights, tmp_path / "pytorch_model.bin")
+    assert_same(parameters(build(tmp_path, *ours())), parameters(build(tmp_path)))
+
+
+def test_a_model_may_keep_all_its_files_in_subfolders(build, tmp_path, monkeypatch):
+    from vllm.model_executor.models.llama import LlamaForCausalLM
+
+    monkeypatch.setattr(LlamaForCausalLM, "allow_patterns_overrides", ["*er/*.safetensors"], raising=False)
+    save_llama(tmp_path / "transformer", 0, tie_word_embeddings=True)
+    shutil.copy(tmp_path / "transformer/config.json", tmp_path)
+    assert_same(parameters(build(tmp_path, *ours())), parameters(build(tmp_path)))
+
+
+def test_tensors_come_as_from_safetensors_each_its_own_and_contiguous(build, tmp_path):
+    from vllm.model_executor.model_loader import get_model_loader
+
+    weights = save_llama(tmp_path, 0)
+    model, config = build(tmp_path, *ours())
+    key, value = (f"model.layers.0.self_attn.{each}_proj.weight" for each in "kv")
+    weights[key] = weights[value] = weights[key].T
+    (tmp_path / "model.safetensors").unlink()
+    sb.sync.save(tmp_path / "model.sblob", weights)
+    found = get_model_loader(config.load_config).get_all_weights(config.model_config, model)
+    # vLLM notes on the tensor where it belongs, and some models collect all before they load any.
+    mapped = list(model.model.hf_to_vllm_mapper.apply(each for each in found if each[0] in (key, value)))
+    assert [(tensor.shard_id, tensor.is_contiguous()) for _, tensor in mapped] == [("k", True), ("v", True)]
+
+
+def test_the_loader_does_not_keep_its_model_alive(build, tmp_path):
+    save_llama(tmp_path, 0)
+    models = [weakref.ref(build(tmp_path, *flags)[0]) for flags in ((), ours())]
+    gc.collect()
+    assert [each() is None for each in models] == [True, True]
 
 
 def test_several_files_without_an_index_are_one_model(build, tmp_path):
@@ -273,6 +357,21 @@ def test_a_draft_model_skips_its_targets_layers(configure):
     assert [name for name in ["model.layers.1.w", "model.layers.11.w", *kept] if name not in unused] == kept
 
 
+def test_of_another_stages_layer_a_part_that_no_layer_has_is_read(configure):
+    """Hunyuan's files have `layers.N.engram`, which belongs to layer N - 1."""
+    from types import SimpleNamespace
+
+    from vllm.model_executor.models.utils import PPMissingLayer
+
+    from streamblob.vllm.unused import Unused
+
+    own = torch.nn.ModuleDict({"mlp": torch.nn.Linear(1, 1), "engram_layer": torch.nn.Linear(1, 1)})
+    model = torch.nn.ModuleDict({"layers": torch.nn.ModuleList([own, PPMissingLayer()])})
+    unused = Unused(model, SimpleNamespace(hf_text_config=None, runner_type="generate"))
+    names = ["layers.0.mlp.weight", "layers.1.engram.weight", "layers.1.mlp.weight"]
+    assert [name in unused for name in names] == [False, False, True]
+
+
 @pytest.fixture
 def transfer(build, tmp_path):
     """A trainer with float32 weights and its engine, and a worker that began with other weights."""
@@ -336,3 +435,43 @@ def test_a_bad_delta_leaves_the_server_on_its_old_weights(transfer, tmp_path, mo
     assert_same(dict(worker.get_model().named_parameters()), old)
     engine.send_weights()
     assert_serves_the_trainers_weights()
+
+
+@pytest.mark.parametrize("failing", ["save", "server", "copy"])
+def test_a_failure_on_rank_0_leaves_the_trainers_ranks_in_step(configure, tmp_path, failing):
+    from types import SimpleNamespace
+    from unittest.mock import Mock
+
+    from streamblob.vllm.trainer import StreamBlobTrainerEngine, StreamBlobTrainerInitInfo
+
+    gathered, client = [0, 0], Mock()
+
+    def engine_of(rank):
+        def iter_full():
+            for name in "ab":
+                gathered[rank] += 1  # Under FSDP, a collective.
+                yield name, torch.ones(2, device="meta" if failing == "copy" and gathered[0] == 1 else "cpu")
+
+        info = StreamBlobTrainerInitInfo(str(tmp_path / "runs/run"), rank=rank)
+        return StreamBlobTrainerEngine(info, client, SimpleNamespace(iter_full=iter_full, metadata=[]))
+
+    first, second = engine_of(0), engine_of(1)
+    if failing == "save":
+        (tmp_path / "runs").touch()
+    client.init_weight_transfer_engine.side_effect = OSError if failing == "server" else None
+    with pytest.raises((OSError, sb.StreamBlobError, NotImplementedError)):
+        first.publish()
+    second.publish()
+    client.init_weight_transfer_engine.side_effect = None
+    if failing == "save":
+        (tmp_path / "runs").unlink()
+
+    with pytest.raises(RuntimeError, match="publish") if failing == "copy" else nullcontext():
+        first.send_weights()
+    second.send_weights()
+    assert gathered == [2, 2] and client.update_weights.call_count == (failing != "copy")
+    first.send_weights(), second.send_weights()
+    assert gathered == [4, 4]
+    assert_same(
+        sb.sync.series(tmp_path / "runs/run").load(framework="torch"), dict.fromkeys("ab", torch.ones(2))
+    )
