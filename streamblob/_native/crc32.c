@@ -101,7 +101,51 @@ u32 crc32_fetching(u32 crc, const u8 *bytes, i64 length, const u8 *next) {
     return ~BEST(by_tables(~crc, bytes, length), by_vectors(~crc, bytes, length, ahead), by_wide_vectors(~crc, bytes, length, ahead));
 }
 
-u32 crc32_update(u32 crc, const u8 *bytes, i64 length) { return crc32_fetching(crc, bytes, length, (const u8 *)((u64)bytes + 2048)); }
+// x^300 + x^155 + x^117 + x^89 + 1 is a multiple of the CRC's polynomial, and so is its 256th power. So a word of 256
+// bits may be dropped if it is added to those 145, 183, 211 and 300 words on. Only wide products are faster than that.
+typedef u64 Word __attribute__((vector_size(32), aligned(1), may_alias));
+#define RING 300
+#define RING_SIZE (RING * (i64)sizeof(Word))
+#define MIN_ROUNDS 10
+
+INLINE void add_words(Word *ring, const Word *words, int first, int stop, int a, int b, int c) {
+#pragma GCC unroll 2
+    for (int i = first; i < stop; i++) {
+        if (i % 2) __builtin_prefetch((const void *)((u64)(words + i) + 1024));
+        ring[i] ^= words[i] ^ ring[i + a] ^ ring[i + b] ^ ring[i + c];
+    }
+}
+
+// Leaves one round of words with the CRC of them all. What the ring holds at first is added to the first round.
+INLINE void shorten(Word *ring, const Word *words, i64 rounds) {
+    for (; rounds > 1; rounds--, words += RING) {
+        add_words(ring, words, 0, 145, 89, 117, 155);
+        add_words(ring, words, 145, 183, 89, 117, -145);
+        add_words(ring, words, 183, 211, 89, -183, -145);
+        add_words(ring, words, 211, RING, -211, -183, -145);
+    }
+    for (int i = 0; i < RING; i++) {
+        ring[i] ^= words[i];
+        if (i < 211) ring[i] ^= ring[i + 89];
+        if (i < 183) ring[i] ^= ring[i + 117];
+        if (i < 145) ring[i] ^= ring[i + 155];
+    }
+}
+
+#ifdef FOR_VECTORS
+FOR_VECTORS static void shorten_by_vectors(Word *ring, const Word *words, i64 rounds) { shorten(ring, words, rounds); }
+#endif
+
+static u32 by_every_byte(u32 crc, const u8 *bytes, i64 length) { return crc32_fetching(crc, bytes, length, (const u8 *)((u64)bytes + 2048)); }
+
+u32 crc32_update(u32 crc, const u8 *bytes, i64 length) {
+    i64 head = -(u64)bytes % sizeof(Word), rounds = (length - head) / RING_SIZE, done = head + rounds * RING_SIZE;
+    if (rounds < MIN_ROUNDS || instructions == WIDE_VECTORS) return by_every_byte(crc, bytes, length);
+    _Alignas(64) Word ring[RING] = {{~by_every_byte(crc, bytes, head)}};
+    const Word *words = (const Word *)(bytes + head);
+    BEST(shorten(ring, words, rounds), shorten_by_vectors(ring, words, rounds), (void)0);
+    return by_every_byte(by_every_byte(~0u, (const u8 *)ring, RING_SIZE), bytes + done, length - done);
+}
 
 __attribute__((constructor)) static void tabulate(void) {
     byte_shifts[0] = ONE >> 8;

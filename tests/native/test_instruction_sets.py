@@ -27,6 +27,13 @@ def test_crcs_are_zlibs_at_every_length_and_alignment(processor, read_size):
     assert crcs == [zlib.crc32(data[start:][:length]) for start, length in checks]
 
 
+def test_crcs_are_zlibs_where_long_ranges_are_shortened_in_rounds(processor):
+    lengths = [9600 * rounds + more for rounds in (10, 11) for more in (-1, 0, 1, 13, 31, 32, 33, 4801)]
+    data = np.random.default_rng(0).bytes(sum(lengths))
+    checks = [(end - length, length) for end, length in zip(np.cumsum(lengths), lengths, strict=True)]
+    assert processor.run(data, checks=checks).crcs == [zlib.crc32(data[at:][:size]) for at, size in checks]
+
+
 def test_joined_crcs_are_zlibs():
     generator = np.random.default_rng(0)
     pairs = [(generator.bytes(9), generator.bytes(length)) for length in (0, 1, 256, 512, 257, 70_000, 256)]
