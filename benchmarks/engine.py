@@ -16,6 +16,7 @@ from streamblob._devices.pages import aligned_bytes
 from streamblob._resources import usable_cores
 from streamblob.bench.contenders import CONTENDERS
 from streamblob.bench.harness import Fresh, interleaved
+from streamblob.bench.limits import read_files
 from streamblob.bench.model import write_model
 from streamblob.bench.task import Checkpoint, Task
 
@@ -57,6 +58,11 @@ def bare_loop(library, files, piece):
         return targets
 
     return load
+
+
+def direct_to_new_memory(files):
+    """The storage's limit reuses a few buffers, which no load can. A virtual disk fills those sooner."""
+    return partial(read_files, files, 16, keep=True, direct=True)
 
 
 def with_safetensors(path):
@@ -112,8 +118,10 @@ def cold(folder, options):
     rivals = {"verified": fresh(ours, source)} | {
         key: fresh(contender, key, source, files) for key in limits + peers
     }
+    rivals[kept := "direct readers, into new memory"] = fresh(direct_to_new_memory, files)
     seconds = timed_in_turn("Cold", nbytes, rivals, options)
     verdict("against the storage's limit", min(map(seconds.get, limits)) / seconds["verified"], at_least=0.9)
+    verdict("against bare reads into new memory", seconds[kept] / seconds["verified"], at_least=0.9)
     for peer in peers:
         verdict("against Run:ai, unverified", seconds[peer] / seconds["verified"], at_least=1)
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from functools import partial
+from operator import length_hint
+from time import perf_counter, thread_time
 from typing import Any, TypeVar, cast
 
 import trio
@@ -14,6 +17,9 @@ from ._cancellation import POLL_SECONDS, check_cancelled
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+# Less than one read from a disk takes.
+_WAIT_SECONDS = 2e-4
 
 
 class _Unlimited:
@@ -93,17 +99,25 @@ async def together(tasks: Iterable[Callable[[], Awaitable[object]]]) -> None:
     raise error
 
 
-async def map_in_workers(function: Callable[[T], R], items: Sequence[T], workers: int) -> list[R]:
+async def map_in_workers(
+    function: Callable[[T], R], items: Sequence[T], workers: int, *, only_if_it_waits: bool = False
+) -> list[R]:
+    """With `only_if_it_waits`, one worker goes alone until an item has waited on something."""
     results: list[Any] = [None] * len(items)
     positions = iter(range(len(items)))
 
-    def work() -> None:
+    def work(patience: float = math.inf) -> None:
         for position in positions:
             check_cancelled()
+            waited = perf_counter() - thread_time()
             results[position] = function(items[position])
+            if perf_counter() - thread_time() - waited > patience:
+                return
 
-    count = min(workers, len(items))
-    await (in_worker(work) if count == 1 else together([partial(in_worker, work)] * count))
+    if only_if_it_waits:
+        await in_worker(work, _WAIT_SECONDS)
+    if count := min(workers, length_hint(positions)):
+        await (in_worker(work) if count == 1 else together([partial(in_worker, work)] * count))
     return results
 
 

@@ -133,12 +133,12 @@ class Stored(Origin):
         return await open_each(self._locations, partial(self.open_at, resources, meter))
 
     async def open_at(self, resources: ExitStack, meter: Meter, locations: Sequence[Location]) -> Opened:
-        from .converted_copies import refuse_if_different  # It loads, and loading imports this module.
-
         opener = Opener(resources, self._wanted, verify=self.verify != "off", rebuild=self._rebuild)
         open_base = partial(Opener(resources, Preferences(), verify=self.verify != "off").open, meter=meter)
         opened = await with_bases(await opener.open(locations, meter), self._base, open_base)
         for rival in opened.rivals:
+            from .converted_copies import refuse_if_different  # It loads, and loading imports this module.
+
             await refuse_if_different(opened.catalog, rival)
         self.passed_over += tuple(location.name for location in opened.passed_over)
         if self.verify != "off":

@@ -41,8 +41,9 @@ class Slab:
         if self._used < HUGE_PAGE or not HAS_HUGE_PAGES:
             return {}
         self._pages = pages = aligned_bytes(self._used + -self._used % HUGE_PAGE)
+        first = pages.ctypes.data
         return {
-            key: np.asarray(_Share(pages[start:end], *within))
+            key: np.asarray(_Share(pages, first + start, end - start, *within))
             for key, (start, end, *within) in places.items()
         }
 
@@ -57,12 +58,17 @@ class Slab:
 class _Share:
     """One tensor's pages, which go back to the system with the last view of them."""
 
-    __slots__ = ("__array_interface__", "_pages", "_release")
+    __slots__ = ("__array_interface__", "_release", "_slab")
 
-    def __init__(self, pages: NDArray[np.uint8], skip: int, nbytes: int) -> None:
-        self._pages = pages
-        self.__array_interface__ = pages[skip : skip + nbytes].__array_interface__
-        self._release = releaser(pages.ctypes.data, len(pages))
+    def __init__(self, slab: NDArray[np.uint8], address: int, length: int, skip: int, nbytes: int) -> None:
+        self._slab = slab
+        self.__array_interface__ = {
+            "data": (address + skip, False),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+        self._release = releaser(address, length)
 
     def __del__(self) -> None:
         self._release()

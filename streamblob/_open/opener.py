@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from .._catalog import Catalog, Shard
 from .._formats import folders, index
@@ -18,7 +18,9 @@ from ..errors import FormatError, MissingShardError, printable, some_of
 from .parsing import Parsed, parse_file, read_small
 from .resolver import ModelFolder, Preferences, folder_at, is_json, two_models
 
-# Parsing holds the GIL, so more threads pay only where they wait on a network.
+T = TypeVar("T")
+
+# Parsing holds the GIL, so more threads pay only where they wait on a disk or a network.
 _LOCAL_WORKERS, _REMOTE_WORKERS = 4, 16
 
 
@@ -56,8 +58,10 @@ class _Resolved(NamedTuple):
     rivals: list[Rival]
 
 
-def _workers_for(locations: Sequence[Location]) -> int:
-    return _REMOTE_WORKERS if any(location.remote for location in locations) else _LOCAL_WORKERS
+async def _for_each(function: Callable[[Location], T], locations: Sequence[Location]) -> list[T]:
+    is_local = not any(location.remote for location in locations)
+    workers = _LOCAL_WORKERS if is_local else _REMOTE_WORKERS
+    return await map_in_workers(function, locations, workers, only_if_it_waits=is_local)
 
 
 def _resolve(sources: Sequence[Location], found: Sequence[ModelFolder | None]) -> _Resolved:
@@ -104,7 +108,7 @@ class Opener:
         name = sources[0].name if len(sources) == 1 else f"{sources[0].name} and {len(sources) - 1} more"
         with meter.clock() as clock:
             look = partial(folder_at, wanted=self._wanted)
-            found = await map_in_workers(look, sources, _workers_for(sources))
+            found = await _for_each(look, sources)
             locations, listed, implied, rivals = await in_worker(_resolve, sources, found)
             files = await self._parse_all(locations, name, listed, implied)
             if (parts := files[0].shard.manifest.siblings) and len(files) == 1:
@@ -133,7 +137,7 @@ class Opener:
                 location, file, self._wanted.format_name, verify=self._verify, rebuild=self._rebuild
             )
 
-        results = await map_in_workers(parse, locations, _workers_for(locations))
+        results = await _for_each(parse, locations)
         files = [parsed for parsed in results if parsed]
         if absent := [each.basename for each, parsed in zip(locations, results, strict=True) if not parsed]:
             found = sum(int(parsed.shard.columns.nbytes.sum()) for parsed in files)

@@ -1,12 +1,15 @@
 """`open`, and files that change under a load."""
 
 import os
+import threading
+import time
 
 import numpy as np
 import pytest
 import trio
 
 import streamblob as sb
+from streamblob._open import opener
 from tests.support import TINY, assert_same, flip_bit, offset_of, random_tensors
 
 
@@ -109,3 +112,16 @@ async def test_a_file_beside_the_weights(tmp_path, inside):
 def test_bytes_have_nothing_beside_them(model):
     with sb.sync.open(model[0].read_bytes()) as checkpoint, pytest.raises(sb.SourceError, match="no folder"):
         checkpoint.read_beside("config.json")
+
+
+def test_shards_whose_opening_waits_are_opened_side_by_side(tmp_path, monkeypatch):
+    tensors = {f"w{n}": np.full(100, n) for n in range(3)}
+    sb.sync.save(tmp_path / "m", tensors, max_shard_size=800)
+    together, parse = threading.Barrier(2, timeout=20), opener.parse_file
+
+    def slowly(location, *args, **options):
+        time.sleep(0.01) if "00001-of" in location.name else together.wait()
+        return parse(location, *args, **options)
+
+    monkeypatch.setattr(opener, "parse_file", slowly)
+    assert_same(sb.sync.load(tmp_path / "m"), tensors)
