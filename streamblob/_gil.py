@@ -9,34 +9,32 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 HURRY_SECONDS = 1
 _SHORT_INTERVAL = 1e-4
 
 
-class _Interval:
+class _SwitchInterval:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._calls = 0
+        # A signal handler or a finalizer may make a call on a thread that holds it.
+        self._lock = threading.RLock()
+        self._calls: set[object] = set()
         self._usual = self._ours = 0.0
 
-    @contextmanager
-    def shortened(self) -> Iterator[None]:
+    def shorten(self, call: object) -> None:
         with self._lock:
-            self._calls += 1
-            if self._calls == 1:
+            self._calls.add(call)
+            if len(self._calls) == 1:
                 self._usual = sys.getswitchinterval()
                 _set(min(self._usual, _SHORT_INTERVAL))
                 self._ours = sys.getswitchinterval()
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._calls -= 1
-                if not self._calls:
-                    self._restore()
+
+    def release(self, call: object) -> None:
+        """More than once does no harm."""
+        with self._lock:
+            if self._calls == {call}:
+                self._restore()
+            self._calls.discard(call)
 
     def _restore(self) -> None:
         # Unless the program has chosen another meanwhile.
@@ -46,7 +44,7 @@ class _Interval:
     def after_fork(self) -> None:
         if self._calls:
             self._restore()
-        self._lock, self._calls = threading.Lock(), 0
+        self._lock, self._calls = threading.RLock(), set()
 
 
 def _set(seconds: float) -> None:
@@ -54,6 +52,5 @@ def _set(seconds: float) -> None:
     sys.setswitchinterval(seconds + 5e-7)
 
 
-_INTERVAL = _Interval()
-shortened_switch_interval = _INTERVAL.shortened
-os.register_at_fork(after_in_child=_INTERVAL.after_fork)
+switch_interval = _SwitchInterval()
+os.register_at_fork(after_in_child=switch_interval.after_fork)

@@ -14,7 +14,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import sniffio
@@ -22,7 +22,7 @@ import trio
 
 from .._cancellation import POLL_SECONDS
 from .._forks import Owner
-from .._gil import HURRY_SECONDS, shortened_switch_interval
+from .._gil import HURRY_SECONDS, switch_interval
 from .._meter import Meter
 from .._workers import first_error
 from ..errors import StreamBlobError
@@ -74,6 +74,7 @@ class Call(Generic[T]):
         self._scope = trio.CancelScope()
         self._token: trio.lowlevel.TrioToken | None = None
         self._cancelled = False
+        self._caller_blocks = False
         self._progress = progress
         self._unreported: tuple[int, int] | None = None
         self._reported_at = 0.0
@@ -84,19 +85,19 @@ class Call(Generic[T]):
         self._thread = threading.Thread(
             target=context.run, args=(self._run, work), name="streamblob", daemon=True
         )
+        switch_interval.shorten(self._mark)
         try:
             self._thread.start()
         except RuntimeError as error:
+            switch_interval.release(self._mark)
             raise NoThreadError(
                 f"a call needs one thread, and the process may start none: {error}"
             ) from error
 
     def _run(self, work: Callable[[Call[T]], Awaitable[T]]) -> None:
-        hurry = ExitStack()
-
         async def stop_hurrying() -> None:
             await trio.sleep(HURRY_SECONDS)
-            hurry.close()
+            switch_interval.release(self._mark)
 
         async def main() -> None:
             trio.lowlevel.spawn_system_task(stop_hurrying)
@@ -109,15 +110,15 @@ class Call(Generic[T]):
 
         _running.add(self)
         try:
-            with hurry:
-                hurry.enter_context(shortened_switch_interval())
-                trio.run(main)
+            trio.run(main)
         except BaseException as raised:
             # The frames' variables would keep half a model alive for as long as the error.
             self._error = first_error(raised)
             for error in filter(None, (raised, self._error, self._error.__cause__)):
                 traceback.clear_frames(error.__traceback__)
         _running.discard(self)
+        if not self._caller_blocks:
+            switch_interval.release(self._mark)
         if self._at_end:
             self._at_end()
         self._ended = True
@@ -165,6 +166,18 @@ class Call(Generic[T]):
             raise self._error
         finally:
             self._error = None
+
+    def result_blocking(self) -> T:
+        """Wait for the result. The switch interval stays short until this thread has the GIL again."""
+        try:
+            self._caller_blocks = True
+            self.next_blocking()
+        except BaseException:
+            self.stop_blocking()
+            raise
+        finally:
+            switch_interval.release(self._mark)
+        return self.result()
 
     def _poll(self) -> Any:
         self._owner.require("this call")

@@ -62,13 +62,7 @@ class Job(Generic[T]):
         return call.result()
 
     def run_blocking(self) -> T:
-        call = self.start()
-        try:
-            call.next_blocking()
-        except BaseException:
-            call.stop_blocking()
-            raise
-        return call.result()
+        return self.start().result_blocking()
 
 
 def awaited(define: Callable[P, Job[T]]) -> Callable[P, Coroutine[Any, Any, T]]:

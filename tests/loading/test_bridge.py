@@ -198,6 +198,27 @@ def test_the_switch_interval_is_short_for_a_moment_and_then_as_it_was(model, mon
         assert sys.getswitchinterval() == before
 
 
+def test_the_switch_interval_is_put_back_however_a_call_ends(model, tmp_path):
+    before = sys.getswitchinterval()
+    trio.run(sb.load, model[0])
+    assert sys.getswitchinterval() == before
+    with pytest.raises(FileNotFoundError):
+        sb.sync.load(tmp_path / "absent.sblob")
+    assert sys.getswitchinterval() == before
+    with pytest.raises(ZeroDivisionError):
+        sb.sync.load(model[0], progress=lambda done, total: 1 / 0)
+    assert sys.getswitchinterval() == before
+
+
+def test_a_switch_interval_that_the_program_sets_meanwhile_stays(model):
+    before = sys.getswitchinterval()
+    try:
+        sb.sync.load(model[0], select=lambda name: sys.setswitchinterval(0.25))
+        assert sys.getswitchinterval() == pytest.approx(0.25)
+    finally:
+        sys.setswitchinterval(before + 5e-7)
+
+
 def test_a_slow_consumer_holds_the_readers_back(model, monkeypatch):
     path, tensors = model
     offsets = []
