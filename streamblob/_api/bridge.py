@@ -85,11 +85,13 @@ class Call(Generic[T]):
         self._thread = threading.Thread(
             target=context.run, args=(self._run, work), name="streamblob", daemon=True
         )
-        switch_interval.shorten(self._mark)
         try:
+            switch_interval.shorten(self._mark)
             self._thread.start()
-        except RuntimeError as error:
+        except BaseException as error:
             switch_interval.release(self._mark)
+            if not isinstance(error, RuntimeError):
+                raise
             raise NoThreadError(
                 f"a call needs one thread, and the process may start none: {error}"
             ) from error

@@ -210,6 +210,18 @@ def test_the_switch_interval_is_put_back_however_a_call_ends(model, tmp_path):
     assert sys.getswitchinterval() == before
 
 
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_the_switch_interval_is_put_back_if_a_call_never_starts(model, monkeypatch, error):
+    def start(thread):
+        raise error
+
+    before = sys.getswitchinterval()
+    monkeypatch.setattr("threading.Thread.start", start)
+    with pytest.raises(error):
+        sb.sync.load(model[0])
+    assert sys.getswitchinterval() == before
+
+
 def test_a_switch_interval_that_the_program_sets_meanwhile_stays(model):
     before = sys.getswitchinterval()
     try:
