@@ -1,6 +1,6 @@
 """The targets for a GPU: 8 GB from a warm cache, against the link and against every installed peer.
 
-It needs CuPy, and for the peers a CUDA build of torch. cold.py has the target for a cold cache.
+It needs CuPy, and for the peers a CUDA build of torch. engine.py has the targets for a cold cache.
 Each case prints when it ends, and the peers come last: every run of each is a process that loads twice.
 Where time is short, choose with --case, or pass --rounds 1.
 """
