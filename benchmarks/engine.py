@@ -45,16 +45,26 @@ def beside_a_busy_thread(source):
     return load
 
 
-def bare_loop(library, files, piece):
+def build_bare_loop(folder):
+    native, library = HERE.parent / "streamblob" / "_native", str(folder / "bare.so")
+    sources = [HERE / "bare.c", native / "crc32.c", native / "instructions.c"]
+    subprocess.run(
+        ["cc", "-O3", "-Wall", "-Werror", "-shared", "-fPIC", "-pthread", *sources, "-o", library], check=True
+    )
+    return library
+
+
+def bare_loop(library, files, piece, threads, flags=0):
     read_and_sum = ctypes.CDLL(library).read_and_sum
 
     def load():
         sizes = np.array([os.path.getsize(file) for file in files])
         targets = [aligned_bytes(size + 8 * MIB) for size in sizes]
-        descriptors = np.array([os.open(file, os.O_RDONLY) for file in files], np.intc)
+        descriptors = np.array([os.open(file, os.O_RDONLY | flags) for file in files], np.intc)
         addresses = np.array([target.ctypes.data for target in targets])
         tables = (each.ctypes for each in (descriptors, addresses, sizes))
-        read_and_sum(len(files), *tables, ctypes.c_int64(piece), usable_cores())
+        if error := read_and_sum(len(files), *tables, ctypes.c_int64(piece), threads):
+            raise OSError(error, os.strerror(error))
         return targets
 
     return load
@@ -86,13 +96,11 @@ def timed_in_turn(title, nbytes, rivals, options):
 
 def warm(folder, options):
     source, files, nbytes = model_in(folder, options)
-    native, library = HERE.parent / "streamblob" / "_native", str(folder / "bare.so")
-    sources = [HERE / "bare.c", native / "crc32.c", native / "instructions.c"]
-    subprocess.run(
-        ["cc", "-O3", "-Wall", "-Werror", "-shared", "-fPIC", "-pthread", *sources, "-o", library], check=True
-    )
-    fresh = partial(Fresh, files=files, nbytes=nbytes)
-    bare = {f"bare C, {kib} KiB reads": fresh(bare_loop, library, files, kib << 10) for kib in (256, 4096)}
+    library, fresh = build_bare_loop(folder), partial(Fresh, files=files, nbytes=nbytes)
+    bare = {
+        f"bare C, {kib} KiB reads": fresh(bare_loop, library, files, kib << 10, usable_cores())
+        for kib in (256, 4096)
+    }
     rivals = {
         "verified": fresh(ours, source),
         "unverified": fresh(ours, source, {"verify": "off"}),
@@ -119,9 +127,15 @@ def cold(folder, options):
         key: fresh(contender, key, source, files) for key in limits + peers
     }
     rivals[kept := "direct readers, into new memory"] = fresh(direct_to_new_memory, files)
+    rivals[bare := "bare C, direct reads and checksums"] = fresh(
+        bare_loop, build_bare_loop(folder), files, 4 * MIB, 16, os.O_DIRECT
+    )
     seconds = timed_in_turn("Cold", nbytes, rivals, options)
-    verdict("against the storage's limit", min(map(seconds.get, limits)) / seconds["verified"], at_least=0.9)
-    verdict("against bare reads into new memory", seconds[kept] / seconds["verified"], at_least=0.9)
+    limit = min(map(seconds.get, limits))
+    for name in (kept, bare):
+        print(f"{name}: {limit / seconds[name]:.2f}x the storage's limit")
+    verdict("against the storage's limit", limit / seconds["verified"], at_least=0.9)
+    verdict("against the bare C loop", seconds[bare] / seconds["verified"], at_least=0.9)
     for peer in peers:
         verdict("against Run:ai, unverified", seconds[peer] / seconds["verified"], at_least=1)
 
