@@ -135,6 +135,7 @@ def cold(folder, options):
     for name in (kept, bare):
         print(f"{name}: {limit / seconds[name]:.2f}x the storage's limit")
     verdict("against the storage's limit", limit / seconds["verified"], at_least=0.9)
+    verdict("against bare reads into new memory", seconds[kept] / seconds["verified"], at_least=0.9)
     verdict("against the bare C loop", seconds[bare] / seconds["verified"], at_least=0.9)
     for peer in peers:
         verdict("against Run:ai, unverified", seconds[peer] / seconds["verified"], at_least=1)
